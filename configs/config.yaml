@@ -1,0 +1,4 @@
+# What `python launch.py` runs when given no entry or script. The launcher's own keys are in docs/reference.md.
+defaults:
+  - project: classify
+  - _self_

@@ -1,0 +1,1 @@
+"""Save at the signal from inside other libraries' training loops."""

@@ -1,0 +1,120 @@
+"""The launcher's part of a config, validated."""
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import urlsplit
+
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from hydra_launch.config import keys, units
+from hydra_launch.config.profile import Profile, parse_profile
+from hydra_launch.errors import UsageError, suggestion
+
+
+@dataclass(frozen=True)
+class Interval:
+    """How often to save. With neither field set, the measured cost of a save decides."""
+
+    steps: int | None = None
+    seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class Settings:
+    num_gpus: int
+    num_machines: int
+    machine_rank: int
+    meeting_point: tuple[str, int] | None  # from dist_url
+    entry: str | None  # None for a script
+    eval_only: bool
+    device: str
+    checkpoint_every: Interval
+    keep_checkpoints: int
+    max_restarts: int
+    max_requeues: int | None
+    hang_timeout: float | None
+    start_timeout: float
+    objective: str | None
+    profile: Profile | None
+
+    @property
+    def world_size(self) -> int:
+        return self.num_gpus * self.num_machines
+
+
+# These may name variables that exist only on the node, so they are read there.
+_LATE = {"script", "opts", "output_dir", "config_file", "resume", "seed", "launch.env", "launch.init_from"}
+
+
+def read_settings(config: DictConfig) -> Settings:
+    try:
+        values = {key: _resolved(config, key) for key in keys.TOP if key not in _LATE}
+    except OmegaConfBaseException as error:
+        raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+    return parse_settings(values | {"script": config.script is not None})
+
+
+def _resolved(config: DictConfig, key: str) -> Any:
+    value = OmegaConf.select(config, key, throw_on_missing=True)
+    if isinstance(value, DictConfig):
+        return {name: _resolved(config, f"{key}.{name!s}") for name in value if f"{key}.{name!s}" not in _LATE}
+    return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_list(value) else value
+
+
+def parse_settings(values: Mapping[str, Any]) -> Settings:
+    for key in values["launch"].keys() - keys.LAUNCH.keys():
+        raise UsageError(f"there is no key 'launch.{key}'.{suggestion(key, keys.LAUNCH)}")
+    top, launch = keys.Section(values), keys.Section(values["launch"], "launch.")
+    num_gpus, num_machines = top.count("num_gpus"), top.count("num_machines")
+    profile = parse_profile(values["slurm"], num_gpus, num_machines) if values["slurm"] else None
+    machine_rank = top.count("machine_rank", least=0)
+    if machine_rank >= num_machines:
+        raise UsageError(f"machine_rank={machine_rank} must be less than num_machines={num_machines}.")
+    script = bool(values["script"])
+    max_restarts = launch.optional_count("max_restarts", least=0)
+    return Settings(
+        num_gpus=num_gpus,
+        num_machines=num_machines,
+        machine_rank=machine_rank,
+        meeting_point=_meeting_point(values["dist_url"]) if num_machines > 1 and not profile else None,
+        entry=None if script else top.text("entry"),
+        eval_only=top.flag("eval_only"),
+        device=launch.choice("device", ("auto", "cuda", "cpu")),
+        checkpoint_every=_interval(launch),
+        keep_checkpoints=launch.count("keep_checkpoints"),
+        max_restarts=(0 if script else 5) if max_restarts is None else max_restarts,
+        max_requeues=launch.optional_count("max_requeues", least=0),
+        hang_timeout=_hang_timeout(launch.values["hang_timeout"], script),
+        start_timeout=units.seconds(launch.values["start_timeout"], "launch.start_timeout"),
+        objective=launch.text("objective"),
+        profile=profile,
+    )
+
+
+def _meeting_point(dist_url: object) -> tuple[str, int]:
+    with contextlib.suppress(ValueError):
+        url = urlsplit(str(dist_url))
+        if url.scheme == "tcp" and url.hostname and url.port:
+            return url.hostname, url.port
+    raise UsageError(
+        "several machines need +slurm=PROFILE, or else dist_url=tcp://HOST:PORT naming machine 0,\n"
+        "and this command on each machine with its own machine_rank."
+    )
+
+
+def _interval(launch: keys.Section) -> Interval:
+    value = launch.values["checkpoint_every"]
+    if value == "auto":
+        return Interval()
+    if isinstance(value, int | float) or str(value).isdecimal():
+        return Interval(steps=launch.count("checkpoint_every"))
+    return Interval(seconds=units.seconds(value, "launch.checkpoint_every"))
+
+
+def _hang_timeout(value: object, script: bool) -> float | None:
+    if value == "auto":
+        return None if script else 1800
+    return None if value in (None, False, "off") else units.seconds(value, "launch.hang_timeout")

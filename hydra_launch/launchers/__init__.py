@@ -1,0 +1,1 @@
+"""A plan in, started runs out: on this machine or on Slurm."""

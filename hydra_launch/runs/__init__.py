@@ -1,0 +1,1 @@
+"""The run folder, which is the whole truth about a run."""

@@ -1,0 +1,1 @@
+"""The only place that runs Slurm commands or knows their output."""

@@ -1,0 +1,1 @@
+"""Starts ranks, watches them, and decides what follows each ending."""
