@@ -22,7 +22,8 @@ from hydra_launch.config import keys
 from hydra_launch.config.freeze import escaped, spans
 from hydra_launch.config.layout import BUNDLED
 from hydra_launch.config.overrides import apply_overrides, plain, spelled
-from hydra_launch.config.sources import config_loader, read_yaml, user_configs
+from hydra_launch.config.sources import config_loader, user_configs
+from hydra_launch.config.yaml_files import read_yaml
 from hydra_launch.errors import UsageError, suggestion
 
 
@@ -37,7 +38,9 @@ class App:
 
     @staticmethod
     def default() -> "App":
-        folders = dict.fromkeys(str(folder) for folder in (Path.cwd() / "configs", BUNDLED / "configs") if folder.is_dir())
+        folders = dict.fromkeys(
+            str(folder) for folder in (Path.cwd() / "configs", BUNDLED / "configs") if folder.is_dir()
+        )
         return App("launch", tuple(folders), "config")
 
 
@@ -113,7 +116,9 @@ class Composer:
         bundled = str(BUNDLED / "configs")
         local = [str(folder) for folder in (Path.cwd() / "configs", user_configs()) if folder.is_dir()]
         # A user's own `mycluster` beats the bundled one, in a checkout too.
-        return config_loader([*(folder for folder in dict.fromkeys([*self.app.folders, *local]) if folder != bundled), bundled])
+        return config_loader(
+            [*(folder for folder in dict.fromkeys([*self.app.folders, *local]) if folder != bundled), bundled]
+        )
 
     @cached_property
     def _groups(self) -> list[str]:
@@ -189,7 +194,9 @@ def protect_setup_lines(config: DictConfig) -> None:
         return escaped(part) if shell else part
 
     setup = plain(config.slurm)["setup"] or []
-    config.slurm.setup = ["".join(map(protect, spans(str(line)))) for line in ([setup] if isinstance(setup, str) else setup)]
+    config.slurm.setup = [
+        "".join(map(protect, spans(str(line)))) for line in ([setup] if isinstance(setup, str) else setup)
+    ]
 
 
 def _add_launcher_keys(config: DictConfig) -> None:

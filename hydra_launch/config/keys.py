@@ -66,7 +66,16 @@ COMMON_OPTIONS = (
 
 ALIASES = {"slurm.nodes": "num_machines", "slurm.ngpus": "num_gpus"}
 
-_RESOURCES = {"num_gpus", "num_machines", "machine_rank", "dist_url", "output_dir", "auto_output_dir", "slurm", "launch"}
+_RESOURCES = {
+    "num_gpus",
+    "num_machines",
+    "machine_rank",
+    "dist_url",
+    "output_dir",
+    "auto_output_dir",
+    "slurm",
+    "launch",
+}
 
 
 def is_resource(key: str) -> bool:
@@ -74,9 +83,10 @@ def is_resource(key: str) -> bool:
     return key.partition(".")[0] in _RESOURCES and key != "launch.init_from"
 
 
-def flatten(config: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in config.items():
-        if isinstance(value, dict) and value:
+def flatten(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value of a plain config, under its dotted key."""
+    for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
+        if isinstance(value, dict | list) and value:
             yield from flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value

@@ -43,7 +43,9 @@ class Point:
     types: dict[str, str]  # the dataclass behind each structured node
 
 
-def expand(composer: Composer, overrides: Sequence[Override], swept_keys: Sequence[str] = ()) -> list[Point]:
+def expand(
+    composer: Composer, overrides: Sequence[Override], swept_keys: Sequence[str] = (), sweep: bool = False
+) -> list[Point]:
     """Every point, in Hydra's order. `swept_keys` count as swept even with a single value."""
     overrides = list({override.get_key_element(): override for override in overrides}.values())
     total = math.prod(map(_length, overrides))
@@ -59,10 +61,26 @@ def expand(composer: Composer, overrides: Sequence[Override], swept_keys: Sequen
     for chosen in itertools.product(*axes):
         shape = tuple(str(chosen[i].input_line) for i in shaping)
         if shape not in bases:
-            bases[shape] = _Base(composer.compose(chosen), chosen, bool(swept))
+            bases[shape] = _Base(composer.compose(chosen), chosen, sweep or bool(swept))
         point = bases[shape].point(chosen, swept, [chosen[i] for i in swept if i not in shaping])
         points.setdefault(point.swept, point)
     return list(points.values())
+
+
+def sweep_settings(composer: Composer, overrides: Sequence[Override]) -> DictConfig:
+    """A config that is right about Hydra's own node, from the first of each choice that can affect it."""
+    firsts = (
+        next(_values(o), None) if o.is_choice_sweep() else o
+        for o in overrides
+        if o.is_choice_sweep() or not o.is_sweep_override()
+    )
+    return composer.compose(
+        [
+            o
+            for o in firsts
+            if o and (o.is_hydra_override() or composer.is_choice(o) or o.key_or_group in ("entry", "config_file"))
+        ]
+    )
 
 
 def _length(override: Override) -> int:
@@ -92,12 +110,18 @@ def _values(override: Override) -> Iterator[Override]:
 
 def _shapes_config(composer: Composer, axis: list[Override], overrides: Sequence[Override]) -> bool:
     key = axis[0].key_or_group
-    related = sum(f"{key}.".startswith(f"{o.key_or_group}.") or o.key_or_group.startswith(f"{key}.") for o in overrides if o.key_or_group != "slurm")
+    related = sum(
+        f"{key}.".startswith(f"{o.key_or_group}.") or o.key_or_group.startswith(f"{key}.")
+        for o in overrides
+        if o.key_or_group != "slurm"
+    )
     if related > 1 or key in _SHAPING or axis[0].is_delete() or composer.is_choice(axis[0]):
         return True
     # Dicts merge, lists may be appended to, and an interpolation may call a resolver or stand for a whole node.
     values = [override.value() for override in axis]
-    appends = any(isinstance(value, list) for value in values) and (axis[0].is_add() or axis[0].type.name == "EXTEND_LIST")
+    appends = any(isinstance(value, list) for value in values) and (
+        axis[0].is_add() or axis[0].type.name == "EXTEND_LIST"
+    )
     return appends or any(isinstance(value, dict) or "${" in str(value) or value == "???" for value in values)
 
 
@@ -160,13 +184,18 @@ class _Base:
         return path
 
     def _options(self, chosen: Sequence[Override]) -> list[str]:
-        renamed = {str(old.input_line).lstrip("+"): str(new.input_line).lstrip("+") for old, new in zip(self.overrides, chosen, strict=True)}
+        renamed = {
+            str(old.input_line).lstrip("+"): str(new.input_line).lstrip("+")
+            for old, new in zip(self.overrides, chosen, strict=True)
+        }
         return [renamed.get(option, option) for option in self.plain["opts"]]
 
     def _settings(self, values: list[Override]) -> Settings:
         referring = self.launcher_text.count("${") > 2 * bool(self.plain["slurm"])
         touching = tuple(
-            str(o.input_line) for o in values if referring or o.key_or_group.partition(".")[0] in keys.TOP.keys() - {"seed"}
+            str(o.input_line)
+            for o in values
+            if referring or o.key_or_group.partition(".")[0] in keys.TOP.keys() - {"seed"}
         )
         if touching not in self.settings:
             self.settings[touching] = read_settings(self.config)

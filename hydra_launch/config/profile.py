@@ -66,7 +66,9 @@ def parse_profile(values: Mapping[str, Any], num_gpus: int, num_machines: int) -
     }
     srun_args = values["srun_args"]
     return Profile(
-        options=tuple(_option(key, value) for key, value in options.items() if value is not None and value is not False),
+        options=tuple(
+            _option(key, value) for key, value in options.items() if value is not None and value is not False
+        ),
         time_limit=time_limit,
         signal_delay=min(math.ceil(units.seconds(values["signal_delay"] or 0, "slurm.signal_delay")), 65535),
         job_dir=section.text("job_dir"),

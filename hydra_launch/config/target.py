@@ -15,7 +15,7 @@ APP = "__main__"  # stands for the function in the entry of a Hydra app, which i
 
 
 def is_file(location: str) -> bool:
-    return location.endswith(".py")
+    return location.endswith(".py") or "/" in location
 
 
 def locate_entry(entry: str | None) -> Path:
@@ -39,7 +39,7 @@ def locate_script(argv: Sequence[str]) -> Path | None:
         return _find_module(argv[1])[1]
     if Path(argv[0]).name in ("python", "python3", "torchrun", "srun"):
         raise UsageError(f"leave out '{argv[0]}': after -- comes the script itself, or -m and a module.")
-    if is_file(argv[0]) or not shutil.which(argv[0]) or "/" in argv[0]:
+    if is_file(argv[0]) or not shutil.which(argv[0]):
         return _find_file(argv[0])[1]
     return None
 

@@ -1,0 +1,60 @@
+"""What follows an ending. docs/recovery.md holds the same rule as a table."""
+
+from collections.abc import Sequence
+from itertools import takewhile
+
+from hydra_launch.config.settings import Settings
+from hydra_launch.runs.attempt import INTERRUPTIONS, NODE_FAULTS, RANK_FAULTS, Attempt, Cause, Move
+
+_SAME_FAILURES = 3
+_IDLE_REQUEUES = 3
+_BLIND_REQUEUES = 20  # for code that does not use Run, whose progress cannot be seen
+
+
+def next_move(attempts: Sequence[Attempt], settings: Settings, can_requeue: bool) -> tuple[Move, str]:
+    """The move after the last of these ended attempts, and the reason if it is to give up."""
+    last = attempts[-1]
+    assert last.ending
+    cause = last.ending.cause
+    fruitless = list(takewhile(lambda attempt: not attempt.made_progress, reversed(attempts)))
+
+    if cause is Cause.COMPLETED:
+        return Move.FINISH, ""
+    if cause is Cause.CANCELLED or (cause in INTERRUPTIONS and not can_requeue):
+        return Move.STOP, ""
+    if cause is Cause.MISTAKE or (cause in NODE_FAULTS and not can_requeue):
+        return Move.FAIL, "another try cannot help"
+
+    if cause in INTERRUPTIONS:
+        # Being preempted says nothing about the run, so only time limits count.
+        limit = settings.max_requeues
+        if limit is None:
+            limit = _IDLE_REQUEUES if last.uses_run else _BLIND_REQUEUES
+        if (spent := _count(fruitless, [Cause.TIME_LIMIT])) > limit:
+            return Move.FAIL, f"{spent} time limits passed with no new checkpoint (launch.max_requeues={limit})"
+        return Move.REQUEUE, ""
+
+    if cause in NODE_FAULTS:
+        limit = _IDLE_REQUEUES if settings.max_requeues is None else settings.max_requeues
+        if (spent := _count(fruitless, NODE_FAULTS)) > limit:
+            return Move.FAIL, f"nodes failed {spent} times with no new checkpoint (launch.max_requeues={limit})"
+        return Move.REQUEUE, ""
+
+    if not settings.max_restarts:
+        return Move.FAIL, "it is not run again unless launch.max_restarts is above 0"
+    if (spent := _count(fruitless, RANK_FAULTS)) > settings.max_restarts:
+        return Move.FAIL, f"{spent} failures with no new checkpoint (launch.max_restarts={settings.max_restarts})"
+    repeats = [a for a in fruitless if a.ending and (a.ending.message, a.step) == (last.ending.message, last.step)]
+    if cause is Cause.EXCEPTION and len(repeats) >= _SAME_FAILURES:
+        return Move.FAIL, f"the same failure came {len(repeats)} times with no progress"
+    return Move.RESTART, ""
+
+
+def pause_before_restart(attempts: Sequence[Attempt]) -> float:
+    """None at first. An exception that comes back, say from a file server, is given time to pass."""
+    fruitless = takewhile(lambda attempt: not attempt.made_progress, reversed(attempts))
+    return min(30, 3 * max(0, _count(list(fruitless), [Cause.EXCEPTION]) - 1) ** 2)
+
+
+def _count(attempts: Sequence[Attempt], causes: Sequence[Cause]) -> int:
+    return sum(attempt.ending is not None and attempt.ending.cause in causes for attempt in attempts)

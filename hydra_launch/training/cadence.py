@@ -1,0 +1,69 @@
+"""When to save and when to stop, agreed among the ranks at almost no cost to a step."""
+
+import time
+from collections.abc import Callable
+
+from hydra_launch.config.settings import Interval
+from hydra_launch.training.link import Page
+from hydra_launch.training.peers import Peers
+
+_VOTE_EVERY = 0.25  # seconds
+_LONGEST_STRIDE = 32  # steps between votes
+_SHORTEST_INTERVAL = 5.0
+
+
+def auto_interval(stall: float, write: float) -> float:
+    """Saves take at most 1% of the training's time, and a tenth of the disk's."""
+    return max(_SHORTEST_INTERVAL, 100 * stall, 10 * write)
+
+
+class Cadence:
+    """Ranks vote every few steps and read each result at the next vote, so nobody waits for it.
+
+    Steps that are slow anyway wait for their own vote, which makes a stop one step sooner.
+    """
+
+    def __init__(self, every: Interval, peers: Peers, page: Page, pace: Callable[[], float | None]) -> None:
+        """`pace` gives the seconds that `auto` should leave between saves, or None while one is being written."""
+        self._every, self._peers, self._page, self._pace = every, peers, page, pace
+        self.stopping = False
+        self.longest_gap = 0.0  # between votes, which is how late a stop may be noticed
+        self.due = False
+        self._stride = self._countdown = 0
+        self._pending: Callable[[], list[int]] | None = None
+        self._saved_at = self._voted_at = time.monotonic()
+
+    def wants_save(self, step: int) -> bool:
+        self._countdown -= 1
+        if self._countdown <= 0:
+            self._vote()
+        if self._every.steps and step % self._every.steps == 0:
+            self.due = True
+        return self.due or self.stopping
+
+    def saved(self) -> None:
+        if self._pending:  # it was cast before this save
+            self._pending()
+        self._pending, self.due, self._saved_at = None, False, time.monotonic()
+
+    def _vote(self) -> None:
+        now = time.monotonic()
+        gap, self._voted_at = now - self._voted_at, now
+        self.longest_gap = max(self.longest_gap, gap)
+        step_time = gap / max(self._stride, 1)
+        stride = min(int(_VOTE_EVERY / max(step_time, 1e-9)), 2 * self._stride + 1, _LONGEST_STRIDE)
+        self._count(self._pending)
+        pace = self._pace()
+        interval = self._every.seconds if self._every.seconds is not None else pace
+        overdue = not self._every.steps and interval is not None and now - self._saved_at >= interval
+        self._pending = self._peers.start_vote(self._page.must_stop, not overdue, pace is None, -stride)
+        if not self._stride or self._peers.world_size == 1:
+            self._count(self._pending)
+        self._countdown = self._stride if self._peers.world_size > 1 else 0
+
+    def _count(self, result: Callable[[], list[int]] | None) -> None:
+        if result:
+            stop, too_soon, busy, stride = result()
+            self.stopping |= bool(stop)
+            self.due |= not (too_soon or busy)
+            self._pending, self._stride = None, -stride

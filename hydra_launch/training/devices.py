@@ -1,0 +1,31 @@
+"""A rank's device and process group, from torchrun's environment variables."""
+
+import os
+import socket
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+# NCCL's own ten minutes would abort ranks that wait for rank 0's evaluation. Hangs are the supervisor's business.
+PATIENCE = timedelta(days=14)
+
+
+def pick_device() -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    torch.cuda.set_device(device)
+    return device
+
+
+def join_process_group(device: torch.device, url: str = "env://") -> None:
+    if dist.is_initialized():
+        return
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    if "RANK" in os.environ:
+        rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        dist.init_process_group(backend, url, PATIENCE, world_size, rank)
+    else:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_nameindex()[0][1])  # loopback
+        dist.init_process_group(backend, store=dist.HashStore(), world_size=1, rank=0)

@@ -1,0 +1,87 @@
+"""How each kind of iterable is put back where it was."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from hydra_launch.training import rng
+from hydra_launch.training.loader import Loader
+
+
+class Feed:
+    """Any iterable. It resumes by replaying, from the random state with which it first began."""
+
+    def __init__(self, source: Iterable[Any], generators: Sequence[Any], device: torch.device) -> None:
+        self.source, self._device = source, device
+        owners = (source, getattr(source, "sampler", None))
+        self._generators = [*generators, *filter(None, (getattr(owner, "generator", None) for owner in owners))]
+        self._generators = [found for found in self._generators if isinstance(found, rng.GENERATORS)]
+        self.length: int | None = None
+        with contextlib.suppress(TypeError, NotImplementedError):
+            self.length = len(source)  # type: ignore[arg-type]
+
+    def open(self, offset: int, saved: dict[str, Any] | None) -> tuple[Iterator[Any], int]:
+        """An iterator, and how many of its items must be passed over to reach `offset`."""
+        if saved and "global" in saved:
+            rng.set_state(saved["global"], self._device)
+            for generator, state in zip(self._generators, saved["private"], strict=False):
+                rng.restore(generator, state)
+        self._start = {"global": rng.get_state(self._device), "private": list(map(rng.state_of, self._generators))}
+        return iter(self.source), offset
+
+    def state(self, offset: int) -> dict[str, Any]:
+        return self._start
+
+
+class RangeFeed(Feed):
+    source: range
+
+    def open(self, offset: int, saved: dict[str, Any] | None) -> tuple[Iterator[Any], int]:
+        return iter(self.source[offset:]), 0
+
+    def state(self, offset: int) -> dict[str, Any]:
+        return {}
+
+
+class StatefulFeed(Feed):
+    """A loader with `state_dict`. Its state is one rank's, so on another number of ranks it replays."""
+
+    source: Any
+
+    def open(self, offset: int, saved: dict[str, Any] | None) -> tuple[Iterator[Any], int]:
+        if saved and "loader" in saved:
+            self.source.load_state_dict(saved["loader"])
+            offset = 0
+        return iter(self.source), offset
+
+    def state(self, offset: int) -> dict[str, Any]:
+        return {"loader": self.source.state_dict()}
+
+
+class LoaderFeed(Feed):
+    source: Loader
+
+    def __init__(self, source: Loader, seed: int) -> None:
+        self.source, self._seed = source, seed
+
+    def open(self, offset: int, saved: dict[str, Any] | None) -> tuple[Iterator[Any], int]:
+        self._offset, self._sample = offset, saved["sample"] if saved else offset * self.source.batch_size
+        self.length = offset + self.source.remaining(self._sample)
+        return self.source.from_sample(self._sample, self._seed), 0
+
+    def state(self, offset: int) -> dict[str, Any]:
+        ended = offset == self.length
+        return {
+            "sample": len(self.source.dataset)
+            if ended
+            else self._sample + (offset - self._offset) * self.source.batch_size
+        }
+
+
+def feed_of(source: Iterable[Any], seed: int, generators: Sequence[Any], device: torch.device) -> Feed:
+    if isinstance(source, Loader):
+        return LoaderFeed(source, seed)
+    stateful = hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
+    return (RangeFeed if isinstance(source, range) else StatefulFeed if stateful else Feed)(source, generators, device)

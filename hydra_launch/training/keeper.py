@@ -1,0 +1,121 @@
+"""Keeps a run's tracked state: restores it from the newest whole checkpoint, and saves it into new ones."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from hydra_launch.errors import UsageError
+from hydra_launch.runs import checkpoints
+from hydra_launch.runs.attempt import Move
+from hydra_launch.runs.files import read_json
+from hydra_launch.runs.folder import RunFolder
+from hydra_launch.runs.history import History
+from hydra_launch.training import ddp, rng
+from hydra_launch.training.accumulation import Accumulation
+from hydra_launch.training.checkpoint import tracked
+from hydra_launch.training.checkpoint.reader import newest_whole
+from hydra_launch.training.checkpoint.weights import Seed
+from hydra_launch.training.checkpoint.writer import Snapshot, Writer
+from hydra_launch.training.peers import Peers
+
+CURSOR = "@loop"  # no keyword argument of `track` can have this name
+
+
+class Keeper:
+    def __init__(
+        self, run: RunFolder, rank: int, world_size: int, device: torch.device, init_from: Path | None, eval_only: bool
+    ) -> None:
+        self._run = run
+        self.peers = Peers("votes", rank, world_size)
+        self.writer = Writer(Peers("saves", rank, world_size))
+        self.accumulation = Accumulation()
+        self.state: dict[str, Any] = {}
+        self._replicated: set[int] = set()
+        self.resumed = newest_whole(checkpoints.saved(run.checkpoints), self.peers, device, self._may_resume_from)
+        self._unrestored = set(self.resumed.trees) - {CURSOR} if self.resumed else set()
+        self._arrived = self.resumed is None
+        self.seed = Seed(init_from, self.peers, device, eval_only) if init_from and not self.resumed else None
+
+    def _may_resume_from(self, manifest: dict[str, Any]) -> bool:
+        """The state after the loop serves only to extend a finished run. Code that follows the loop may count on
+        the loop having run."""
+        if not manifest["final"] or not self._run.exists():
+            return True
+        return any(a.move is Move.FINISH and a.saved_step == manifest["step"] for a in History.of(self._run).attempts)
+
+    def track(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            tracked.check(name, value)
+            if self.resumed and not self._arrived and name not in self.resumed.trees:
+                raise UsageError(f"'{name}' is tracked, but {self.resumed.path} was saved without it.")
+            for part in tracked.stateful_parts(value):
+                if isinstance(part, nn.Module):
+                    ddp.settle_buckets(part)
+                    self._replicated |= ddp.replicated_parameters(part)
+                elif isinstance(part, Optimizer):
+                    self.accumulation.watch(part)
+        self.state |= state
+        if self.seed:
+            self.seed.fill(state)
+        self._restore([name for name in state if name in self._unrestored or not self._arrived])
+
+    @property
+    def generators(self) -> list[Any]:
+        parts = (part for value in self.state.values() for part in tracked.stateful_parts(value))
+        return [part for part in parts if isinstance(part, rng.GENERATORS)]
+
+    def cursor(self) -> dict[str, Any] | None:
+        return tracked.Restorer(self.resumed.read).value(self.resumed.trees[CURSOR]) if self.resumed else None
+
+    def arrive(self) -> None:
+        """Called where the checkpoint was taken. Restoring once more undoes what the code on the way here changed."""
+        self._restore(list(self.state))
+        self._arrived = True
+
+    def check_seed(self) -> None:
+        if self.seed and not self.seed.used:
+            raise UsageError(
+                f"nothing took the weights of {self.seed.source}. Give run.track the model before the loop."
+            )
+        self.seed = None
+
+    def _restore(self, names: list[str]) -> None:
+        if self.resumed and names:
+            restorer = tracked.Restorer(self.resumed.read)
+            for name in sorted(names, key=lambda name: not isinstance(self.state[name], nn.Module)):
+                restorer.restore(name, self.state[name], self.resumed.trees[name])
+            self._unrestored -= set(names)
+
+    def take(self, cursor: dict[str, Any], copy: bool) -> Snapshot:
+        if self._unrestored:
+            raise UsageError(
+                f"the checkpoint holds {', '.join(sorted(self._unrestored))}, which this attempt has not tracked.\n"
+                "Call run.track on every attempt, before the loop."
+            )
+        self.resumed = None  # lets go of its files, which retention will delete
+        return self.writer.take(self.state | {CURSOR: cursor}, self._replicated, copy)
+
+    def write(
+        self, snapshot: Snapshot, step: int, facts: Callable[[], dict[str, Any]], keep: int, urgent: bool
+    ) -> None:
+        self.writer.write(snapshot, self._run.checkpoints / f"step-{step}", facts, keep, urgent)
+
+    def keep_best(self, step: int, score: float, sign: int) -> bool:
+        self.writer.wait()
+        verdict = None
+        if self.peers.rank == 0:
+            manifests = (
+                read_json(path / checkpoints.MANIFEST) for path in checkpoints.saved(self._run.checkpoints, "best")
+            )
+            verdict = not math.isnan(score) and all(sign * score > sign * best["score"] for best in manifests if best)
+        if better := bool(self.peers.gather(verdict)[0]):
+            snapshot = self.writer.take(self.state, self._replicated, copy=True)
+            self.writer.write(
+                snapshot, self._run.checkpoints / f"best-{step}", lambda: {"score": score}, 1, urgent=False
+            )
+        return better

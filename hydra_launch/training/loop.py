@@ -1,0 +1,183 @@
+"""The position in the user's loops, and what happens between two steps: saving, stopping and resuming."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+
+from hydra_launch.config.settings import Settings
+from hydra_launch.errors import UsageError
+from hydra_launch.training import rng, stopping
+from hydra_launch.training.cadence import Cadence, auto_interval
+from hydra_launch.training.checkpoint.writer import Snapshot
+from hydra_launch.training.feeds import Feed, feed_of
+from hydra_launch.training.keeper import Keeper
+from hydra_launch.training.link import link
+from hydra_launch.training.metrics import Metrics
+
+_END = object()
+
+
+class Place(NamedTuple):
+    """Which `run.steps` loop. Places are passed in order, so a resume skips those before its own."""
+
+    phase: int = 0  # rises at the start and the end of each `run.epochs`
+    epoch: int = 0
+    loop: int = 0  # how many have begun in this epoch
+
+
+class Loop:
+    def __init__(self, keeper: Keeper, metrics: Metrics, settings: Settings, seed: int, device: torch.device) -> None:
+        self._keeper, self._metrics, self._settings, self._seed, self._device = keeper, metrics, settings, seed, device
+        self._page = link().page
+        self._target = keeper.cursor()  # where the checkpoint was taken, until we are there
+        self._resharded = bool(keeper.resumed and keeper.resumed.resharded)
+        self.step = self._saved_step = keeper.resumed.step if keeper.resumed else 0
+        self.place, self.offset = Place(), 0
+        self.after_step: Callable[[Any], None] | None = None
+        self.cadence = Cadence(settings.checkpoint_every, keeper.peers, self._page, self._pace)
+        self.total_steps: int | None = None
+        self.ran_out = False  # whether the last loop ended by itself
+        self._epochs: int | None = None
+        self._stepping = False
+        self._end: dict[str, Any] | None = None  # where a longer run would go on
+
+    def moment(self) -> tuple[int, ...]:
+        return (self._seed, *self.place, self.offset)
+
+    def epochs(self, count: int) -> Iterator[int]:
+        phase, first = self.place.phase + 1, 0
+        if self._target:
+            target = Place(*self._target["place"])
+            first = target.epoch if target.phase == phase else count
+            if target.phase == phase and not target.loop:
+                self._arrive()
+        self._epochs = count
+        try:
+            for epoch in range(first, count):
+                self.place, self.offset, self.ran_out = Place(phase, epoch), 0, False
+                yield epoch
+            if not self._target:
+                self.place, self.offset, self.ran_out = Place(phase, max(first, count)), 0, True
+                self._end = self._cursor(None)
+        finally:
+            self.place, self.offset, self._epochs = Place(phase + 1), 0, None
+
+    def steps(self, source: Iterable[Any]) -> Iterator[Any]:
+        if self._stepping:
+            raise UsageError("run.steps cannot be nested. Loop over an evaluation's loader directly.")
+        self.place, self.offset = self.place._replace(loop=self.place.loop + 1), 0
+        if self._target and self.place < Place(*self._target["place"]):
+            return
+        if self._target and self.place > Place(*self._target["place"]):
+            raise UsageError("the program passed the place where its checkpoint was taken. Have its loops changed?")
+        feed = feed_of(source, rng.derive(self.moment()), self._keeper.generators, self._device)
+        iterator = self._open(feed)
+        self._stepping, self.ran_out = True, False
+        try:
+            while (batch := self._next(feed, iterator)) is not _END:
+                self._keeper.accumulation.begin_step()
+                self.step += 1
+                self.offset += 1
+                yield batch
+                self._page.step = self.step
+                if self.after_step:
+                    self.after_step(batch)
+            self.ran_out = self._epochs is None
+        finally:
+            self._stepping = False
+            self._end = self._cursor(feed)
+
+    def _open(self, feed: Feed) -> Iterator[Any]:
+        offset, saved = (self._target["offset"], self._target["feed"]) if self._target else (0, None)
+        if saved and self._resharded:
+            saved = {key: value for key, value in saved.items() if key != "loader"}
+        iterator, behind = feed.open(offset, saved)
+        self.offset = offset - behind
+        for _ in islice(iterator, behind):
+            self.offset += 1
+        self.offset = offset
+        if self._target:
+            self._arrive()
+        if feed.length is not None:
+            later_epochs = self._epochs - self.place.epoch - 1 if self._epochs else 0
+            self.total_steps = self.step - offset + feed.length * (1 + later_epochs)
+        if self._page.step is None:
+            self._keeper.check_seed()
+            stopping.catch_signals()
+            self._page.step = self.step
+            if self._keeper.peers.rank == 0:
+                link().send("progress", fields={"training_at": time.time(), "first_step": self.step})
+        return iterator
+
+    def _arrive(self) -> None:
+        assert self._target
+        self._keeper.arrive()
+        if self._resharded:
+            rng.seed(rng.derive(self._seed, self.step), self._keeper.peers.rank)
+        else:
+            rng.set_state(self._target["rng"], self._device)
+        self._target = None
+
+    def _next(self, feed: Feed, iterator: Iterator[Any]) -> Any:
+        """The next batch, after a save if one is due. There is none before a loop's end, so a resumed loop runs."""
+        self._page.step = self.step  # which counts a step that the user left by `break`
+        if self.offset == feed.length or not self.cadence.wants_save(self.step):
+            return next(iterator, _END)
+        keeper, urgent = self._keeper, self.cadence.stopping
+        if self.step == self._saved_step:
+            self.cadence.saved()
+            return self._stop() if urgent else next(iterator, _END)
+        if keeper.peers.any(keeper.accumulation.is_under_way()):
+            return next(iterator, _END)
+        # Fetching may draw random numbers, so the state is taken first, even where only a fetch can tell the end.
+        certain = feed.length is not None
+        snapshot = keeper.take(self._cursor(feed), copy=not (urgent and certain))
+        batch = None if certain else next(iterator, _END)
+        if batch is _END:
+            return _END
+        self._write(snapshot, urgent)
+        if urgent:
+            self._stop()
+        return next(iterator, _END) if certain else batch
+
+    def finish(self) -> None:
+        """Saves the finished run's state, for export, evaluation and longer runs."""
+        if self._end and self.step > self._saved_step:
+            self._page.step = self.step
+            self._write(self._keeper.take(self._end, copy=False), urgent=True, final=True)
+        self._keeper.writer.wait()
+
+    def _write(self, snapshot: Snapshot, urgent: bool, final: bool = False) -> None:
+        sync_metrics = self._metrics.mark() if self._metrics.is_open else int
+        # The run is not over until that is recorded, so the checkpoint before the final one must stay.
+        keep = max(self._settings.keep_checkpoints, 2 * final)
+        self._keeper.write(snapshot, self.step, lambda: {"final": final, "metrics_bytes": sync_metrics()}, keep, urgent)
+        self._saved_step = self.step
+        self.cadence.saved()
+
+    def _stop(self) -> None:
+        self._keeper.writer.wait()
+        self.report()
+        raise stopping.stop()
+
+    def report(self) -> None:
+        if self._keeper.peers.rank == 0:
+            writer = self._keeper.writer
+            fields = {
+                "metrics": self._metrics.latest,
+                "total_steps": self.total_steps,
+                "save_seconds": writer.total_stall,
+                "stop_seconds": 2 * (self.cadence.longest_gap + writer.stall + writer.write_time),
+            }
+            link().send("progress", fields=fields)
+
+    def _cursor(self, feed: Feed | None) -> dict[str, Any]:
+        state = feed.state(self.offset) if feed else None
+        return {"place": list(self.place), "offset": self.offset, "feed": state, "rng": rng.get_state(self._device)}
+
+    def _pace(self) -> float | None:
+        writer = self._keeper.writer
+        return None if writer.is_busy else auto_interval(writer.stall, writer.write_time)

@@ -1,0 +1,126 @@
+"""Rank 0's metrics: one row a step in metrics.jsonl and TensorBoard, written behind the training."""
+
+import contextlib
+import json
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from hydra_launch.errors import UsageError
+from hydra_launch.runs.folder import RunFolder
+from hydra_launch.training.tensorboard import EventFile
+
+
+@dataclass
+class _Row:
+    step: int
+    time: float
+    values: dict[str, Any] = field(default_factory=dict)
+    copied: Any = None  # a CUDA event, after which the values have reached the host
+
+
+class Metrics:
+    def __init__(self, run: RunFolder) -> None:
+        self._run = run
+        self.latest: dict[str, Any] = {}
+        self._row: _Row | None = None
+        self._closed: deque[_Row] = deque()
+        self._floor = -1
+        self._file: int | None = None
+        self._size, self._unwritten = 0, bytearray()
+        self._lock = threading.Lock()
+
+    def open(self, step: int | None, size: int, on_flush: Callable[[], None]) -> None:
+        """Continues after a checkpoint's `step`, dropping what an earlier attempt logged beyond it."""
+        self._floor = -1 if step is None else step
+        if self._row and self._row.step <= self._floor:
+            self._row = None
+        self._file = os.open(self._run.metrics, os.O_WRONLY | os.O_CREAT, 0o666)
+        self._size = min(size, os.fstat(self._file).st_size)
+        os.ftruncate(self._file, self._size)
+        self._events = EventFile(self._run.tensorboard, first_step=self._floor + 1)
+        threading.Thread(target=self._keep_flushing, args=[on_flush], daemon=True).start()
+
+    @property
+    def is_open(self) -> bool:
+        return self._file is not None
+
+    def log(self, step: int, values: Mapping[str, Any]) -> None:
+        if step <= self._floor:  # code that runs again after a resume has logged this already
+            return
+        if "step" in values:
+            raise UsageError("run.log adds `step` itself. Give yours another name.")
+        if self._row is None or self._row.step != step:
+            self.end_row()
+        row = self._row = self._row or _Row(step, time.time())
+        on_gpu = False
+        for name, value in values.items():
+            if isinstance(value, torch.Tensor) and value.is_cuda and value.numel() == 1:
+                value, on_gpu = value.detach().to("cpu", non_blocking=True), True
+            elif not isinstance(value, int | float | str | None):
+                value = _number(name, value)
+            row.values[name] = value
+        if on_gpu:
+            row.copied = torch.cuda.current_stream().record_event()
+
+    def end_row(self) -> None:
+        if self._row:
+            self._closed.append(self._row)
+            self._row = None
+
+    def mark(self) -> Callable[[], int]:
+        """Ends the history that belongs to a checkpoint. What it returns syncs that much, and gives its size."""
+        self.end_row()
+        mark = _Row(-1, 0)
+        self._closed.append(mark)
+
+        def sync() -> int:
+            assert self._file is not None
+            self.flush()
+            os.fsync(self._file)
+            return int(mark.values["size"])
+
+        return sync
+
+    def flush(self) -> None:
+        with self._lock:
+            assert self._file is not None
+            for _ in range(len(self._closed)):
+                self._render(self._closed.popleft())
+            # What a full disk refuses is kept for the next try.
+            while self._unwritten:
+                written = os.pwrite(self._file, self._unwritten, self._size)
+                self._size += written
+                del self._unwritten[:written]
+            self._events.flush()
+
+    def _render(self, row: _Row) -> None:
+        if row.step < 0:
+            row.values["size"] = self._size + len(self._unwritten)
+            return
+        if row.copied:
+            row.copied.synchronize()
+            row.values = {name: v.item() if isinstance(v, torch.Tensor) else v for name, v in row.values.items()}
+        self._unwritten += json.dumps({"step": row.step, **row.values}).encode() + b"\n"
+        self._events.add(row.step, row.time, row.values)
+        self.latest = self.latest | row.values
+
+    def _keep_flushing(self, on_flush: Callable[[], None]) -> None:
+        while True:
+            time.sleep(1)
+            with contextlib.suppress(OSError):  # the next save reports it
+                self.flush()
+                on_flush()
+
+
+def _number(name: str, value: Any) -> Any:
+    try:
+        return value.item()
+    except (AttributeError, RuntimeError, ValueError):
+        raise UsageError(f"run.log({name}=...) needs a single number, not {value!r:.60}.") from None

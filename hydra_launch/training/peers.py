@@ -1,0 +1,47 @@
+"""Small agreements among the ranks, on the CPU and apart from the training's own collectives."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from hydra_launch.training.devices import PATIENCE
+
+
+class Peers:
+    """A gloo group of its own, which survives the user's `destroy_process_group`. For one thread at a time."""
+
+    def __init__(self, name: str, rank: int, world_size: int) -> None:
+        self.rank, self.world_size = rank, world_size
+        if world_size > 1:
+            store = dist.PrefixStore(f"hydra_launch/{name}", dist.distributed_c10d._get_default_store())
+            self._group: Any = dist.ProcessGroupGloo(store, rank, world_size, PATIENCE)
+
+    def start_vote(self, *numbers: int) -> Callable[[], list[int]]:
+        """Returns at once. What it returns waits for each number's maximum over the ranks."""
+        if self.world_size == 1:
+            return lambda: list(numbers)
+        ballot = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+        work = self._group.allreduce(ballot, dist.ReduceOp.MAX)
+
+        def result() -> list[int]:
+            work.wait()
+            return ballot.tolist()
+
+        return result
+
+    def any(self, flag: bool) -> bool:
+        return bool(self.start_vote(flag)()[0])
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, which must suit JSON."""
+        if self.world_size == 1:
+            return [value]
+        data = json.dumps(value).encode()
+        (size,) = self.start_vote(len(data))()
+        ours = torch.frombuffer(bytearray(data.ljust(size)), dtype=torch.uint8)
+        everyones = [torch.empty_like(ours) for _ in range(self.world_size)]
+        self._group.allgather([everyones], [ours]).wait()
+        return [json.loads(theirs.numpy().tobytes()) for theirs in everyones]

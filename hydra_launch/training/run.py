@@ -1,0 +1,181 @@
+"""`Run`: what a training loop sees of the launcher."""
+
+import atexit
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import torch.distributed as dist
+from omegaconf import DictConfig, OmegaConf
+
+from hydra_launch.config import keys
+from hydra_launch.config.names import folder_name
+from hydra_launch.config.settings import read_settings
+from hydra_launch.errors import UsageError
+from hydra_launch.runs.folder import OUTPUTS, RunFolder
+from hydra_launch.training import devices, tracing
+from hydra_launch.training.keeper import Keeper
+from hydra_launch.training.link import RUN_DIR, link
+from hydra_launch.training.loader import Loader
+from hydra_launch.training.loop import Loop
+from hydra_launch.training.metrics import Metrics
+from hydra_launch.training.stopping import shield_children
+
+Batch = TypeVar("Batch")
+
+
+class Run:
+    """One rank's view of the run. Every rank makes the same calls in the same order, except that `log` is free."""
+
+    def __init__(self, folder: RunFolder, config: DictConfig) -> None:
+        self.dir = folder.path
+        self.device = devices.pick_device()
+        devices.join_process_group(self.device)
+        self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
+        self._folder, self._config, self._settings = folder, config, read_settings(config)
+        self._metrics = Metrics(folder)
+        self._cwd = Path(folder.record.cwd) if folder.exists() else Path.cwd()
+        link().send("progress", fields={"uses_run": True})
+
+    @property
+    def step(self) -> int:
+        """Inside the loop, the number of this step, from 1. Outside it, the number of the last one."""
+        return self._loop.step if self._has_begun else 0
+
+    def loader(
+        self, dataset: Any, batch_size: int, *, shuffle: bool = False, drop_last: bool = False, **options: Any
+    ) -> Loader:
+        """A loader whose batches hold `batch_size` samples over all ranks. Other options are DataLoader's."""
+        return Loader(
+            dataset,
+            batch_size,
+            shuffle=shuffle,
+            drop_last=drop_last,
+            rank=self.rank,
+            world_size=self.world_size,
+            moment=lambda: self._loop.moment() if self._has_begun else (seed_of(self._config),),
+            **options,
+        )
+
+    def track(self, **state: Any) -> None:
+        """Adds objects to every checkpoint, and restores them in place if the run is resuming.
+
+        Takes whatever has `state_dict` and `load_state_dict`, random generators, tensors, dicts and lists.
+        """
+        _ = self._loop
+        self._keeper.track(state)
+
+    def epochs(self, count: int) -> Iterator[int]:
+        """`range(count)`, from the epoch at which the run stopped."""
+        return self._nothing() if self._settings.eval_only else self._loop.epochs(count)
+
+    def steps(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        """The batches, from the one at which the run stopped. Between two of them it saves, and stops if it must."""
+        return self._nothing() if self._settings.eval_only else self._loop.steps(batches)
+
+    def log(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
+        """Records rank 0's numbers for this step, without waiting for the GPU."""
+        if self.rank == 0:
+            self._metrics.log(self.step, {**values, **named} if values else named)
+
+    def keep_best(self, score: Any, *, mode: Literal["max", "min"]) -> bool:
+        """Saves the tracked state as the run's best checkpoint, if rank 0's score beats that one's."""
+        if mode not in ("max", "min"):
+            raise UsageError(f"run.keep_best needs mode='max' or mode='min', not {mode!r}.")
+        if self._settings.eval_only:
+            return False
+        return self._keeper.keep_best(
+            self._loop.step, float(score) if self.rank == 0 else 0, 1 if mode == "max" else -1
+        )
+
+    @property
+    def _has_begun(self) -> bool:
+        return "_loop" in vars(self)
+
+    @cached_property
+    def _keeper(self) -> Keeper:
+        source = self._config.launch.init_from
+        init_from = self._cwd / Path(source).expanduser() if source else None
+        self.dir.mkdir(parents=True, exist_ok=True)
+        return Keeper(self._folder, self.rank, self.world_size, self.device, init_from, self._settings.eval_only)
+
+    @cached_property
+    def _loop(self) -> Loop:
+        keeper = self._keeper
+        loop = Loop(keeper, self._metrics, self._settings, seed_of(self._config), self.device)
+        if self._settings.eval_only and not (keeper.seed or keeper.resumed):
+            raise UsageError("eval_only has no weights to evaluate. Give launch.init_from, or the output_dir of a run.")
+        if self._settings.eval_only and keeper.seed and keeper.seed.checkpoint:
+            loop.step = keeper.seed.checkpoint.step
+        if self.rank == 0:
+            if resumed := keeper.resumed:
+                print(f"Resuming from step {resumed.step} ({resumed.path}).")
+            self._metrics.open(
+                resumed and resumed.step, resumed.manifest["metrics_bytes"] if resumed else 0, loop.report
+            )
+        tracing.attach(loop, keeper, self._folder, self.device)
+        return loop
+
+    def _nothing(self) -> Iterator[Any]:
+        _ = self._loop
+        self._keeper.check_seed()
+        return iter(())
+
+    def _finish(self) -> None:
+        if self._has_begun:
+            self._loop.finish()
+        if self.rank == 0:
+            if not self._metrics.is_open:
+                self._metrics.open(None, 0, lambda: None)
+            self._metrics.end_row()
+            self._metrics.flush()
+        if self._has_begun:
+            self._loop.report()
+
+
+_run: Run | None = None
+_config: DictConfig | None = None
+
+
+def current() -> Run:
+    """This process's run. In a script started by plain `python` or torchrun, it lives in `outputs/<the command>`."""
+    global _run
+    if _run is None:
+        command = folder_name([" ".join([Path(sys.argv[0]).stem, *sys.argv[1:]])])
+        folder = RunFolder(Path(os.environ.get(RUN_DIR) or OUTPUTS / command).absolute())
+        config = _config or (folder.load_config() if folder.exists() else OmegaConf.create(keys.TOP))
+        shield_children()
+        _run = Run(folder, config)
+        if _config is None:
+            atexit.register(_finish_script, _run, os.getpid())
+    return _run
+
+
+def seed_of(config: DictConfig) -> int:
+    return config.seed if isinstance(config.seed, int) else 0  # an app's own `seed` may be anything
+
+
+def configure(config: DictConfig) -> None:
+    """Called before an entry, whose end the launcher sees for itself."""
+    global _config
+    _config = config
+
+
+def finish() -> None:
+    if _run:
+        _run._finish()
+
+
+def salvage() -> None:
+    """After an exception: gives a save that is under way a moment to be committed."""
+    if _run and _run._has_begun:
+        _run._keeper.writer.wait(timeout=10)
+
+
+def _finish_script(run: Run, pid: int) -> None:
+    failed = hasattr(sys, "last_value")
+    if os.getpid() == pid and not failed and (not run._has_begun or run._loop.ran_out):
+        run._finish()

@@ -1,0 +1,76 @@
+"""Keeps a rank and its DataLoader workers alive through a signal, so that there is time to save."""
+
+import atexit
+import multiprocessing
+import signal
+import threading
+from functools import cache
+from multiprocessing.process import BaseProcess
+from types import FrameType
+
+from hydra_launch.training.link import link
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR2, signal.SIGINT)
+
+
+class Stopped(SystemExit):
+    """Unwinds the user's code once the state is saved. `except Exception` does not catch it."""
+
+
+def stop() -> Stopped:
+    link().send("stopped")
+    return Stopped(128 + (_received[0] if _received else signal.SIGTERM))
+
+
+_received: list[int] = []
+
+
+def catch_signals() -> None:
+    """From here on a signal only asks to stop. The supervisor, if there is one, decides whether to."""
+
+    def note(number: int, frame: FrameType | None) -> None:
+        if link().supervised:
+            link().send("signal", number=number)
+        elif number == signal.SIGINT and number in _received:
+            raise KeyboardInterrupt
+        else:
+            link().page.ask_to_stop()
+        _received.append(number)
+
+    if threading.current_thread() is threading.main_thread():
+        for number in STOP_SIGNALS:
+            signal.signal(number, note)
+
+
+@cache
+def shield_children() -> None:
+    """Slurm signals every process of a job, and a DataLoader worker that dies of it takes its rank along.
+
+    Blocked signals are inherited under every start method, from a child's first instruction on. Since TERM then
+    cannot end a child, `terminate` has to kill.
+    """
+    start = BaseProcess.start
+
+    def start_shielded(process: BaseProcess) -> None:
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        try:
+            start(process)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        _exit_quietly()
+
+    BaseProcess.start = start_shielded  # type: ignore[method-assign, assignment]
+    BaseProcess.terminate = BaseProcess.kill  # type: ignore[method-assign]
+
+
+@cache
+def _exit_quietly() -> None:
+    """Ends the daemonic children at exit ahead of multiprocessing, whose TERM they would not hear."""
+
+    def end_children() -> None:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # or torch reports its workers' deaths as errors
+        for child in multiprocessing.active_children():
+            if child.daemon:
+                child.kill()
+
+    atexit.register(end_children)

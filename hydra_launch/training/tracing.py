@@ -1,0 +1,118 @@
+"""For `hydra-launch drill`: records a digest of all state after every step, and interrupts the run on cue."""
+
+import json
+import os
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+import xxhash
+from torch.distributed.tensor import DTensor
+
+from hydra_launch.errors import UsageError
+from hydra_launch.runs.folder import RunFolder
+from hydra_launch.training import rng
+from hydra_launch.training.checkpoint import tracked
+from hydra_launch.training.keeper import Keeper
+from hydra_launch.training.loop import Loop
+
+VARIABLE = "HYDRA_LAUNCH_DRILL"
+
+
+def attach(loop: Loop, keeper: Keeper, run: RunFolder, device: torch.device) -> None:
+    if VARIABLE in os.environ:
+        loop.after_step = _Tracer(loop, keeper, run, device, json.loads(os.environ[VARIABLE]))
+
+
+class _Tracer:
+    """Its cues are `seconds` and `steps` to end at, and the steps at which to `stop`, `save` and `kill`."""
+
+    def __init__(self, loop: Loop, keeper: Keeper, run: RunFolder, device: torch.device, cues: dict[str, Any]) -> None:
+        self._loop, self._keeper, self._run, self._device, self._cues = loop, keeper, run, device, cues
+        self._began: float | None = None
+        self._loops: dict[tuple[int, ...], int] = {}  # steps seen in each
+
+    def __call__(self, batch: Any) -> None:
+        loop, peers = self._loop, self._keeper.peers
+        self._began = self._began or time.monotonic()
+        self._loops[loop.place] = self._loops.get(loop.place, 0) + 1
+        pieces = {"data": {"the batch": batch}, "rng": rng.get_state(self._device), "tracked": self._keeper.state}
+        untracked = dict(self._untracked(sys._getframe(2)))
+        digests = {
+            kind: {name: _digest(value) for name, value in found.items()}
+            for kind, found in (pieces | {"untracked": untracked}).items()
+        }
+        with self._run.trace(peers.rank).open("a") as trace:
+            trace.write(json.dumps({"step": loop.step, "place": loop.place, **digests}) + "\n")
+
+        enough = len(self._loops) > 2 and self._loops[loop.place] >= 3 and loop.step >= 24
+        late = time.monotonic() - self._began > self._cues.get("seconds", float("inf")) and loop.step >= 8
+        if peers.any(late or (enough and "seconds" in self._cues)) or loop.step in (
+            self._cues.get("stop"),
+            self._cues["steps"],
+        ):
+            loop.cadence.stopping = True
+        if loop.step == self._cues.get("save"):
+            loop.cadence.due = True
+        if loop.step == self._cues.get("kill") and not (done := self._run.path / f"killed-{peers.rank}").exists():
+            self._keeper.writer.wait()
+            done.touch()
+            peers.any(True)
+            if peers.rank == peers.world_size - 1:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    def _untracked(self, frame: FrameType | None) -> Iterator[tuple[str, Any]]:
+        """What has a state in the user's frames, but is in no checkpoint."""
+        kept = {id(part) for value in self._keeper.state.values() for part in (value, *tracked.stateful_parts(value))}
+        weights = {
+            id(p)
+            for value in self._keeper.state.values()
+            for part in tracked.stateful_parts(value)
+            if isinstance(part, torch.nn.Module)
+            for p in part.parameters()
+        }
+        while frame and not frame.f_globals.get("__name__", "").startswith(("hydra_launch.supervisor", "runpy")):
+            for name, value in _variables(frame):
+                if id(value) in kept or (
+                    isinstance(value, torch.nn.Module) and all(id(p) in weights for p in value.parameters())
+                ):
+                    continue
+                if tracked.is_stateful(value) or _holds_weights(value, weights):
+                    kept.add(id(value))
+                    yield f"{name} ({type(value).__name__})", value
+            frame = frame.f_back
+
+
+def _variables(frame: FrameType) -> Iterator[tuple[str, Any]]:
+    """A frame's variables and their attributes, where a data set or a trainer keeps its own."""
+    for name, value in {**frame.f_globals, **frame.f_locals}.items():
+        if not isinstance(value, type | type(sys)) and not type(value).__module__.startswith("hydra_launch."):
+            yield name, value
+            if not isinstance(value, torch.nn.Module | torch.Tensor) and not tracked.is_stateful(value):
+                yield from ((f"{name}.{key}", item) for key, item in getattr(value, "__dict__", {}).items())
+
+
+def _holds_weights(value: Any, weights: set[int]) -> bool:
+    """Whether it looks like an average of the weights: a dict or list of float tensors that are not the weights."""
+    items = list(value.values()) if isinstance(value, dict) else value if isinstance(value, list) else []
+    return (
+        bool(items)
+        and len(items) >= len(weights) > 0
+        and all(isinstance(item, torch.Tensor) and id(item) not in weights for item in items)
+    )
+
+
+def _digest(value: Any) -> str | None:
+    encoder = tracked.StateEncoder()
+    try:
+        digest = xxhash.xxh3_64(json.dumps(encoder.encode(value, "")).encode())
+    except UsageError:
+        return None
+    for tensor in encoder.tensors.values():
+        local = (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach().cpu()
+        digest.update(local.reshape(-1).clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
