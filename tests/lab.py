@@ -215,7 +215,7 @@ class Lab:
         host = socket.gethostname().partition(".")[0]
         addresses = {node: f"{self.net}.{number}" for number, node in enumerate(NODES, 1)}
         hosts = {"localhost": "127.0.0.1", host: f"{self.net}.254", **addresses}
-        (self.dir / "hosts").write_text("".join(f"{address} {name}\n" for name, address in hosts.items()))
+        (self.dir / "hosts").write_text("".join(f"{address} {name}\n::ffff:{address} {name}-mapped\n" for name, address in hosts.items()))
         for number in range(GPUS):
             os.mknod(self.dir / f"dev/gpu{number}", stat.S_IFCHR | 0o666, os.makedev(1, 3))
         (self.dir / "gres.conf").write_text(f"Name=gpu Type=a100 File={self.dir}/dev/gpu[0-{GPUS - 1}] Flags=nvidia_gpu_env\n")

@@ -143,7 +143,7 @@ def columns_of(found: list[Status], sort: str | None, most: int = 4) -> list[dic
             "attempts": len(status.history.attempts),
         }
         scores = {metric: numbers.get(metric) for metric in metrics if metric not in name | standing}
-        rows.append(name | standing | scores | {"error": status.error})
+        rows.append(name | standing | scores | {"cause of failure": status.error})
     used = [key for key in rows[0] if any(row[key] is not None for row in rows)]
     return [{key: row[key] for key in used} for row in rows]
 

@@ -11,6 +11,7 @@ Message = dict[str, Any]
 
 VARIABLE = "HYDRA_LAUNCH_LINK"
 RUN_DIR = "HYDRA_LAUNCH_RUN_DIR"
+DRILL = "HYDRA_LAUNCH_DRILL"
 
 
 class Page:

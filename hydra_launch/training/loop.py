@@ -1,6 +1,5 @@
 """The position in the user's loops, and what happens between two steps: saving, stopping and resuming."""
 
-import time
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
@@ -106,10 +105,7 @@ class Loop:
             self.total_steps = self.step - offset + feed.length * (1 + later_epochs)
         if self._page.step is None:
             self._keeper.check_seed()
-            stopping.catch_signals()
-            self._page.step = self.step
-            if self._keeper.peers.rank == 0:
-                link().send("progress", fields={"training_at": time.time(), "first_step": self.step})
+            stopping.begin_training(self.step, self._keeper.peers.rank)
         return iterator
 
     def _arrive(self) -> None:

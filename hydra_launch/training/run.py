@@ -144,14 +144,17 @@ def current() -> Run:
     """This process's run. In a script started by plain `python` or torchrun, it lives in `outputs/<the command>`."""
     global _run
     if _run is None:
-        command = folder_name([" ".join([Path(sys.argv[0]).stem, *sys.argv[1:]])])
-        folder = RunFolder(Path(os.environ.get(RUN_DIR) or OUTPUTS / command).absolute())
-        config = _config or (folder.load_config() if folder.exists() else OmegaConf.create(keys.TOP))
         shield_children()
-        _run = Run(folder, config)
+        _run = Run(*whereabouts())
         if _config is None:
             atexit.register(_finish_script, _run, os.getpid())
     return _run
+
+
+def whereabouts() -> tuple[RunFolder, DictConfig]:
+    command = folder_name([" ".join([Path(sys.argv[0]).stem, *sys.argv[1:]])])
+    folder = RunFolder(Path(os.environ.get(RUN_DIR) or OUTPUTS / command).absolute())
+    return folder, _config or (folder.load_config() if folder.exists() else OmegaConf.create(keys.TOP))
 
 
 def seed_of(config: DictConfig) -> int:

@@ -4,6 +4,7 @@ import atexit
 import multiprocessing
 import signal
 import threading
+import time
 from functools import cache
 from multiprocessing.process import BaseProcess
 from types import FrameType
@@ -25,7 +26,7 @@ def stop() -> Stopped:
 _received: list[int] = []
 
 
-def catch_signals() -> None:
+def begin_training(step: int, rank: int) -> None:
     """From here on a signal only asks to stop. The supervisor, if there is one, decides whether to."""
 
     def note(number: int, frame: FrameType | None) -> None:
@@ -40,6 +41,9 @@ def catch_signals() -> None:
     if threading.current_thread() is threading.main_thread():
         for number in STOP_SIGNALS:
             signal.signal(number, note)
+    link().page.step = step
+    if rank == 0:
+        link().send("progress", fields={"uses_run": True, "training_at": time.time(), "first_step": step})
 
 
 @cache

@@ -18,14 +18,14 @@ from hydra_launch.runs.folder import RunFolder
 from hydra_launch.training import rng
 from hydra_launch.training.checkpoint import tracked
 from hydra_launch.training.keeper import Keeper
+from hydra_launch.training.link import DRILL
 from hydra_launch.training.loop import Loop
 
-VARIABLE = "HYDRA_LAUNCH_DRILL"
 
 
 def attach(loop: Loop, keeper: Keeper, run: RunFolder, device: torch.device) -> None:
-    if VARIABLE in os.environ:
-        loop.after_step = _Tracer(loop, keeper, run, device, json.loads(os.environ[VARIABLE]))
+    if DRILL in os.environ:
+        loop.after_step = _Tracer(loop, keeper, run, device, json.loads(os.environ[DRILL]))
 
 
 class _Tracer:
@@ -81,7 +81,8 @@ class _Tracer:
                     isinstance(value, torch.nn.Module) and all(id(p) in weights for p in value.parameters())
                 ):
                     continue
-                if tracked.is_stateful(value) or _holds_weights(value, weights):
+                is_loader = hasattr(value, '__iter__') and not isinstance(value, torch.nn.Module)  # `run.steps` keeps those
+                if (tracked.is_stateful(value) and not is_loader) or _holds_weights(value, weights):
                     kept.add(id(value))
                     yield f"{name} ({type(value).__name__})", value
             frame = frame.f_back

@@ -1,0 +1,43 @@
+"""For the Hugging Face Trainer: saves when the job must stop. Periodic saves stay the Trainer's own.
+
+    resume = Resume()
+    Trainer(..., callbacks=[resume]).train(resume_from_checkpoint=resume.checkpoint)
+"""
+
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback
+from transformers.trainer_utils import get_last_checkpoint
+
+from hydra_launch.callbacks.guest import Guest
+from hydra_launch.runs.files import read_json, write_json
+
+
+class Resume(TrainerCallback):
+    def __init__(self) -> None:
+        self._guest = Guest("huggingface")
+        self._latest = self._guest.folder / "latest.json"
+
+    @property
+    def checkpoint(self) -> str | None:
+        """The latest one that was written to its end, for `resume_from_checkpoint`."""
+        path = read_json(self._latest)
+        # The Trainer deletes a checkpoint only once it has finished a newer one.
+        return path if path is None or Path(path).exists() else get_last_checkpoint(Path(path).parent)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **more: Any) -> None:
+        self._guest.begin(state.global_step, args.process_index, args.world_size)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **more: Any) -> None:
+        self._guest.wants_save(state.global_step)
+        if state.global_step >= state.max_steps:
+            self._guest.cadence.stopping = False
+        control.should_save |= self._guest.cadence.stopping
+
+    def on_save(self, args: Any, state: Any, control: Any, **more: Any) -> None:
+        self._guest.peers.any(True)  # every rank has written its part
+        if args.process_index == 0:
+            self._guest.folder.mkdir(parents=True, exist_ok=True)
+            write_json(self._latest, str(Path(args.output_dir, f"checkpoint-{state.global_step}").absolute()))
+        self._guest.saved(state.global_step)
