@@ -20,7 +20,9 @@ def main(cfg: DictConfig) -> dict[str, float]:
     net = Net(classes, cfg.model.widths, cfg.model.depth, photographs=bool(cfg.data.path), auxiliary=cfg.aux_weight > 0)
 
     def loss(model: nn.Module, batch: Batch) -> Tensor:
-        main, *auxiliary = (F.cross_entropy(out, batch[1], label_smoothing=cfg.label_smoothing) for out in model(batch[0]))
+        main, *auxiliary = (
+            F.cross_entropy(out, batch[1], label_smoothing=cfg.label_smoothing) for out in model(batch[0])
+        )
         return main + cfg.aux_weight * sum(auxiliary)
 
     def scores(model: nn.Module, batch: Batch) -> dict[str, Tensor]:
@@ -39,7 +41,10 @@ def digits() -> tuple[Any, Any, int]:
     """Every fifth image is held out. See data/README.md for the source."""
     rows = torch.from_numpy(np.loadtxt(Path(__file__).parent / "data/digits.csv.gz", delimiter=",")).float()
     held_out = torch.arange(len(rows)) % 5 == 0
-    train_data, test_data = (TensorDataset(part[:, :64].view(-1, 1, 8, 8) / 16, part[:, 64].long()) for part in (rows[~held_out], rows[held_out]))
+    train_data, test_data = (
+        TensorDataset(part[:, :64].view(-1, 1, 8, 8) / 16, part[:, 64].long())
+        for part in (rows[~held_out], rows[held_out])
+    )
     return train_data, test_data, 10
 
 
@@ -53,7 +58,11 @@ def image_folder(data: DictConfig) -> tuple[Any, Any, int]:
     root, size = Path(data.path).expanduser(), data.image_size
     if not ((root / "train").is_dir() and (root / "val").is_dir()):
         raise UsageError(f"data.path={root} must hold train/ and val/, each with a folder for each class.")
-    to_tensor = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])]
+    to_tensor = [
+        v2.ToImage(),
+        v2.ToDtype(torch.float32, scale=True),
+        v2.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]),
+    ]
     augment = [v2.RandomResizedCrop(size), v2.RandomHorizontalFlip(), v2.ColorJitter(0.4, 0.4, 0.4)]
     train_data = ImageFolder(root / "train", v2.Compose([*augment, *to_tensor]))
     test_data = ImageFolder(root / "val", v2.Compose([v2.Resize(size * 8 // 7), v2.CenterCrop(size), *to_tensor]))
@@ -87,7 +96,8 @@ class Net(nn.Module):
         stem = nn.Sequential(conv(3, widths[0], 2), nn.MaxPool2d(2)) if photographs else conv(1, widths[0])
         entries = [stem, *(conv(before, after, 2) for before, after in pairwise(widths))]
         self.stages = nn.ModuleList(
-            nn.Sequential(entry, *(Block(width) for _ in range(depth))) for entry, width in zip(entries, widths, strict=True)
+            nn.Sequential(entry, *(Block(width) for _ in range(depth)))
+            for entry, width in zip(entries, widths, strict=True)
         )
         # The auxiliary head reads the stage before the last.
         self.heads = nn.ModuleList(nn.Linear(width, classes) for width in list(widths)[::-1][: 1 + auxiliary])

@@ -50,7 +50,9 @@ def sums(count: int, digits: int) -> list[tuple[str, str]]:
     for number in random.Random(0).sample(range(100**digits), min(count, 100**digits)):
         a, b = divmod(number, 10**digits)
         columns = [(a % (10 * place) + b % (10 * place)) // place for place in (10**power for power in range(digits))]
-        pairs.append((f"{a:0{digits}}+{b:0{digits}}", " ".join(f"{total:02}" for total in columns) + f"#{a + b:0{digits + 1}}"))
+        pairs.append(
+            (f"{a:0{digits}}+{b:0{digits}}", " ".join(f"{total:02}" for total in columns) + f"#{a + b:0{digits + 1}}")
+        )
     return pairs
 
 
@@ -72,7 +74,9 @@ def read_pairs(path: Path) -> list[tuple[str, str]]:
 
 def encode(texts: tuple[str, ...], numbers: dict[str, int]) -> Tensor:
     longest = max(map(len, texts))
-    return torch.tensor([[START, *map(numbers.__getitem__, text), END, *[PAD] * (longest - len(text))] for text in texts])
+    return torch.tensor(
+        [[START, *map(numbers.__getitem__, text), END, *[PAD] * (longest - len(text))] for text in texts]
+    )
 
 
 class Net(nn.Module):
@@ -80,14 +84,18 @@ class Net(nn.Module):
         super().__init__()
         self.letters, self.places = nn.Embedding(letters, width), nn.Embedding(length, width)
         self.encoder, self.decoder = (
-            nn.ModuleList(layer(width, heads, 4 * width, dropout, batch_first=True, norm_first=True) for _ in range(depth))
+            nn.ModuleList(
+                layer(width, heads, 4 * width, dropout, batch_first=True, norm_first=True) for _ in range(depth)
+            )
             for layer in (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
         )
         self.norm = nn.LayerNorm(width)
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, letters))
 
     def forward(self, source: Tensor, target: Tensor) -> Tensor:
-        memory, x = (self.letters(row) + self.places(torch.arange(row.shape[1], device=row.device)) for row in (source, target))
+        memory, x = (
+            self.letters(row) + self.places(torch.arange(row.shape[1], device=row.device)) for row in (source, target)
+        )
         for layer in self.encoder:
             memory = layer(memory, src_key_padding_mask=source == PAD)
         memory, future = self.norm(memory), nn.Transformer.generate_square_subsequent_mask(x.shape[1], x.device)

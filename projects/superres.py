@@ -44,7 +44,9 @@ def image_files(folder: Path) -> list[Path]:
     kinds = (".png", ".jpg", ".jpeg", ".bmp", ".webp", ".tif", ".tiff")
     files = sorted(path for path in folder.rglob("[!.]*") if path.suffix.lower() in kinds)
     if len(files) < 2:
-        raise UsageError(f"data.path={folder} holds {len(files)} images. It needs some to train on, and one to hold out.")
+        raise UsageError(
+            f"data.path={folder} holds {len(files)} images. It needs some to train on, and one to hold out."
+        )
     return files
 
 
@@ -94,7 +96,8 @@ class Net(nn.Module):
         self.scale = scale
         self.head = nn.Conv2d(3, width, 3, padding=1)
         self.blocks = nn.ModuleList(
-            nn.Sequential(nn.Conv2d(width, width, 3, padding=1), nn.ReLU(), nn.Conv2d(width, width, 3, padding=1)) for _ in range(depth)
+            nn.Sequential(nn.Conv2d(width, width, 3, padding=1), nn.ReLU(), nn.Conv2d(width, width, 3, padding=1))
+            for _ in range(depth)
         )
         self.tail = nn.Conv2d(width, 3 * scale**2, 3, padding=1)
         nn.init.zeros_(self.tail.weight)

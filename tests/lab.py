@@ -142,7 +142,9 @@ class Lab:
         return outside | {"SLURM_CONF": str(self.conf)}
 
     def run(self, *command, check=True):
-        done = subprocess.run(list(map(str, command)), env=self.env, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+        done = subprocess.run(
+            list(map(str, command)), env=self.env, stdin=subprocess.DEVNULL, capture_output=True, text=True
+        )
         if check and done.returncode:
             raise RuntimeError(f"{command} failed: {done.stderr}")
         return done.stdout.strip()
@@ -154,7 +156,13 @@ class Lab:
         self.run("ip", "addr", "add", f"{self.net}.254/24", "dev", self.bridge)
         self.run("ip", "link", "set", self.bridge, "up")
         self.run("mungekey", "--create", f"--keyfile={self.dir}/munge.key")
-        files = {"key-file": "munge.key", "socket": "munge.sock", "pid-file": "munged.pid", "log-file": "munged.log", "seed-file": "munge.seed"}
+        files = {
+            "key-file": "munge.key",
+            "socket": "munge.sock",
+            "pid-file": "munged.pid",
+            "log-file": "munged.log",
+            "seed-file": "munge.seed",
+        }
         self.run("munged", "--force", *(f"--{option}={self.dir / name}" for option, name in files.items()))
         if self.accounting:
             self._start_accounting()
@@ -189,7 +197,14 @@ class Lab:
 
     def preempt(self, node):
         """Has a short, urgent job take all of a node's GPUs."""
-        self.run("sbatch", "--partition=urgent", f"--nodelist={node}", f"--gres=gpu:{GPUS}", "--output=/dev/null", "--wrap=true")
+        self.run(
+            "sbatch",
+            "--partition=urgent",
+            f"--nodelist={node}",
+            f"--gres=gpu:{GPUS}",
+            "--output=/dev/null",
+            "--wrap=true",
+        )
 
     def job(self, job_id):
         fields = ["State", "RestartCnt", "ExcNodes", "NodeList"]
@@ -215,23 +230,41 @@ class Lab:
         host = socket.gethostname().partition(".")[0]
         addresses = {node: f"{self.net}.{number}" for number, node in enumerate(NODES, 1)}
         hosts = {"localhost": "127.0.0.1", host: f"{self.net}.254", **addresses}
-        (self.dir / "hosts").write_text("".join(f"{address} {name}\n::ffff:{address} {name}-mapped\n" for name, address in hosts.items()))
+        (self.dir / "hosts").write_text(
+            "".join(f"{address} {name}\n::ffff:{address} {name}-mapped\n" for name, address in hosts.items())
+        )
         for number in range(GPUS):
             os.mknod(self.dir / f"dev/gpu{number}", stat.S_IFCHR | 0o666, os.makedev(1, 3))
-        (self.dir / "gres.conf").write_text(f"Name=gpu Type=a100 File={self.dir}/dev/gpu[0-{GPUS - 1}] Flags=nvidia_gpu_env\n")
+        (self.dir / "gres.conf").write_text(
+            f"Name=gpu Type=a100 File={self.dir}/dev/gpu[0-{GPUS - 1}] Flags=nvidia_gpu_env\n"
+        )
         hardware = f"CPUs=64 RealMemory=512000 Gres=gpu:a100:{GPUS} Features=a100"
         nodes = "\n".join(f"NodeName={node} NodeAddr={address} {hardware}" for node, address in addresses.items())
         extra = self.extra
         if self.accounting:
             extra += "\n" + ACCOUNTING.format(net=self.net, port=17100 + self.number, dir=self.dir)
-        values = {"host": host, "port": 17000 + self.number, "nodes": nodes, "extra": extra, "grace": GRACE, "kill_wait": KILL_WAIT}
+        values = {
+            "host": host,
+            "port": 17000 + self.number,
+            "nodes": nodes,
+            "extra": extra,
+            "grace": GRACE,
+            "kill_wait": KILL_WAIT,
+        }
         self.conf.write_text(CONFIG.format_map(vars(self) | values))
 
     def _start_accounting(self):
-        data, sock, port, password = f"--datadir={self.dir}/db", f"--socket={self.dir}/db.sock", 17200 + self.number, secrets.token_hex(8)
+        data, sock, port, password = (
+            f"--datadir={self.dir}/db",
+            f"--socket={self.dir}/db.sock",
+            17200 + self.number,
+            secrets.token_hex(8),
+        )
         self.run("mariadb-install-db", "--no-defaults", "--user=root", data, "--skip-test-db")
         network = ["--skip-name-resolve", "--bind-address=127.0.0.1", f"--port={port}"]
-        self._spawn("mariadbd", "--no-defaults", "--user=root", data, sock, *network, f"--pid-file={self.dir}/mariadb.pid")
+        self._spawn(
+            "mariadbd", "--no-defaults", "--user=root", data, sock, *network, f"--pid-file={self.dir}/mariadb.pid"
+        )
         grant = f"grant all on slurm_acct_db.* to slurm@'127.0.0.1' identified by '{password}'; select 1"
         wait_until(lambda: self.run("mariadb", "--no-defaults", sock, "-e", grant, check=False), "the database")
         file = self.dir / "slurmdbd.conf"
@@ -250,11 +283,24 @@ class Lab:
         self.run("ip", "link", "add", space, "type", "veth", "peer", "name", "eth0", "netns", space)
         self.run("ip", "link", "set", space, "master", self.bridge, "up")
         # A fixed hardware address, so that the others find a revived node at once.
-        self.run("ip", "-n", space, "link", "set", "eth0", "address", f"02:00:00:00:{self.number:02x}:0{node[-1]}", "up")
+        self.run(
+            "ip", "-n", space, "link", "set", "eth0", "address", f"02:00:00:00:{self.number:02x}:0{node[-1]}", "up"
+        )
         self.run("ip", "-n", space, "addr", "add", f"{self.net}.{node[-1]}/24", "dev", "eth0")
         self.run("ip", "-n", space, "link", "set", "lo", "up")
         boot = f"hostname {node}; mount --bind {self.dir}/hosts /etc/hosts; slurmd -D -c -N {node} & wait"
-        self._spawn("nsenter", f"--net=/run/netns/{space}", "unshare", "--uts", "--pid", "--fork", "--mount-proc", "bash", "-c", boot)
+        self._spawn(
+            "nsenter",
+            f"--net=/run/netns/{space}",
+            "unshare",
+            "--uts",
+            "--pid",
+            "--fork",
+            "--mount-proc",
+            "bash",
+            "-c",
+            boot,
+        )
 
     def _stop_node(self, node):
         space = f"{self.bridge}-{node}"
@@ -267,7 +313,11 @@ class Lab:
 
     def _wait_for_nodes(self):
         def ready():
-            return set(self.run("sinfo", "-h", "-p", "main", "-o", "%t", check=False).split() or ["?"]) <= {"idle", "mix", "alloc"}
+            return set(self.run("sinfo", "-h", "-p", "main", "-o", "%t", check=False).split() or ["?"]) <= {
+                "idle",
+                "mix",
+                "alloc",
+            }
 
         wait_until(ready, f"the nodes (logs are in {self.dir})")
 

@@ -23,7 +23,9 @@ class Project:
         self._started = []
         path.mkdir(parents=True, exist_ok=True)
         shutil.copy(Path(__file__).with_name("workload.py"), path)
-        outside = {name: value for name, value in os.environ.items() if not name.startswith(("SLURM", "SBATCH", "PYTEST"))}
+        outside = {
+            name: value for name, value in os.environ.items() if not name.startswith(("SLURM", "SBATCH", "PYTEST"))
+        }
         # Without a lab, Slurm's commands are pointed at nothing, never at the machine's own cluster.
         conf = lab.conf if lab else os.devnull
         self.env = outside | {"SLURM_CONF": str(conf), "OMP_NUM_THREADS": "1", "XDG_CONFIG_HOME": str(path / ".config")}
@@ -90,7 +92,9 @@ class Project:
 
     def wait_for_step(self, step=3, attempt=1, run=None):
         """Returns rank 0's line of the trace, once that attempt has taken so many steps."""
-        return wait_until(lambda: [t for t in self.trace(0, run) if t["attempt"] == attempt][step - 1 :], f"attempt {attempt}")[0]
+        return wait_until(
+            lambda: [t for t in self.trace(0, run) if t["attempt"] == attempt][step - 1 :], f"attempt {attempt}"
+        )[0]
 
     def wait_for_cue(self, name):
         wait_until((self.run / f"cue-{name}").exists, name)

@@ -76,7 +76,9 @@ def memory_limit():
 
 
 def test_rank_killed_for_memory_is_named_as_such(project, undisturbed, memory_limit):
-    output = project.train("num_gpus=2", "launch.checkpoint_every=5", CUES="hog@8:1", program=[*memory_limit, *project.program])
+    output = project.train(
+        "num_gpus=2", "launch.checkpoint_every=5", CUES="hog@8:1", program=[*memory_limit, *project.program]
+    )
     assert f"rank 1 on {socket.gethostname()}: out of memory" in output
     assert project.outcome() == undisturbed(2)
 
@@ -94,7 +96,12 @@ def test_saving_is_not_what_runs_a_job_out_of_memory(project, memory_limit):
                 weights += 1
         """,
     )
-    project("entry=large:main", "output_dir=outputs/run", "launch.checkpoint_every=1", program=[*memory_limit, *project.program])
+    project(
+        "entry=large:main",
+        "output_dir=outputs/run",
+        "launch.checkpoint_every=1",
+        program=[*memory_limit, *project.program],
+    )
     assert (project.status()["attempts"], project.checkpoints()) == (1, ["step-1", "step-2"])
 
 
@@ -131,7 +138,9 @@ def test_work_in_a_child_process_is_no_hang(project):
 
 
 def test_ranks_that_never_arrive_are_named(project):
-    output = project.train("num_gpus=3", "launch.hang_timeout=3s", "launch.max_restarts=0", CUES="hang@import:2", status=1)
+    output = project.train(
+        "num_gpus=3", "launch.hang_timeout=3s", "launch.max_restarts=0", CUES="hang@import:2", status=1
+    )
     assert "rank 2 never arrived" in output and "Failed: rank 2" in output
 
 

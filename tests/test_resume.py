@@ -15,7 +15,12 @@ STOPPED = 128 + signal.SIGTERM
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 def test_resume_is_exact_from_an_epochs_middle_its_last_batch_and_its_first(project, undisturbed, ranks):
     # Each crash follows a save: after steps 4, 9, 10 and 21 of epochs of ten.
-    project.train(f"num_gpus={ranks}", "launch.checkpoint_every=1", "+workers=fork", CUES="raise@5:0 raise@10:0 raise@11:0 raise@22:0")
+    project.train(
+        f"num_gpus={ranks}",
+        "launch.checkpoint_every=1",
+        "+workers=fork",
+        CUES="raise@5:0 raise@10:0 raise@11:0 raise@22:0",
+    )
     result, metrics = project.outcome()
     assert (result, metrics) == undisturbed(ranks)
     assert (result["prologues"], result["epilogues"]) == (3, [0, 1, 2])
@@ -93,7 +98,13 @@ def test_ctrl_c_saves_and_a_second_one_kills(project):
     launcher = project.start_training(CUES="hold@20")
     project.wait_for_cue("hold-20-0")
     launcher.send_signal(signal.SIGINT)
-    wait_until(lambda: json.loads((project.run / "progress.json").read_text())["number"] == 2 and "cancelled" in (project.run / "progress.json").read_text(), "the notice")
+    wait_until(
+        lambda: (
+            json.loads((project.run / "progress.json").read_text())["number"] == 2
+            and "cancelled" in (project.run / "progress.json").read_text()
+        ),
+        "the notice",
+    )
     launcher.send_signal(signal.SIGINT)
     project.finish(launcher, 130)
     assert (project.status()["state"], project.status()["step"]) == ("cancelled", 19)
@@ -242,7 +253,9 @@ SCRIPT = """
 """
 
 
-@pytest.mark.parametrize("starter", [[], ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]])
+@pytest.mark.parametrize(
+    "starter", [[], ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]]
+)
 def test_current_works_under_plain_python_and_torchrun(project, starter):
     project.write("script.py", SCRIPT)
     assert "finished" not in project.python(*starter, "script.py", status=1 if starter else STOPPED)

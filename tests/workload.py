@@ -28,7 +28,12 @@ ATTEMPT = int(os.environ["TORCHELASTIC_RESTART_COUNT"]) + 1
 
 def trace(**fields):
     with (FOLDER / f"trace-{RANK}").open("a") as file:
-        file.write(json.dumps({"attempt": ATTEMPT, "time": time.time(), "pid": os.getpid(), "node": socket.gethostname(), **fields}) + "\n")
+        file.write(
+            json.dumps(
+                {"attempt": ATTEMPT, "time": time.time(), "pid": os.getpid(), "node": socket.gethostname(), **fields}
+            )
+            + "\n"
+        )
 
 
 def reach(place):
@@ -103,7 +108,9 @@ class Samples(torch.utils.data.Dataset):
 def main(cfg):
     """Ten steps an epoch. While the file `slow` exists in the project, they take a tenth of a second each."""
     run = hydra_launch.current()
-    net = nn.Sequential(nn.Linear(8, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Dropout(0.2), nn.Linear(32, 3)).to(run.device)
+    net = nn.Sequential(nn.Linear(8, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Dropout(0.2), nn.Linear(32, 3)).to(
+        run.device
+    )
     model = DistributedDataParallel(net, bucket_cap_mb=0.0005)
     optimizer = torch.optim.AdamW(model.parameters(), cfg.get("lr", 0.01))
     scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 2, 3, 5, 8], 0.8)

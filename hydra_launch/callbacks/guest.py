@@ -3,27 +3,27 @@
 import time
 from pathlib import Path
 
-from hydra_launch.config.settings import read_settings
-from hydra_launch.training import stopping
+from hydra_launch.training import context, stopping
 from hydra_launch.training.cadence import Cadence, auto_interval
 from hydra_launch.training.link import link
 from hydra_launch.training.peers import Peers
-from hydra_launch.training.run import whereabouts
 
 
 class Guest:
     """The checkpoints are the library's own, in its own format."""
 
     def __init__(self, library: str) -> None:
-        run, config = whereabouts()
-        self.folder: Path = run.path / library
-        self.settings = read_settings(config)
+        known = context.current()
+        self.folder: Path = known.folder.path / library
+        self.settings = known.settings
         self._asked = self._stall = self._total_stall = 0.0
         stopping.shield_children()
 
     def begin(self, step: int, rank: int, world_size: int) -> None:
         self.peers = Peers("votes", rank, world_size)
-        self.cadence = Cadence(self.settings.checkpoint_every, self.peers, link().page, lambda: auto_interval(self._stall, 0))
+        self.cadence = Cadence(
+            self.settings.checkpoint_every, self.peers, link().page, lambda: auto_interval(self._stall, 0)
+        )
         stopping.begin_training(step, rank)
 
     def wants_save(self, step: int) -> bool:
@@ -37,7 +37,13 @@ class Guest:
         self._total_stall += self._stall
         if self.peers.rank == 0:
             link().send("saved", name=f"step-{step}", step=step, taken_at=self._asked, stall=self._stall, write=0)
-            link().send("progress", fields={"save_seconds": self._total_stall, "stop_seconds": 2 * (self.cadence.longest_gap + self._stall)})
+            link().send(
+                "progress",
+                fields={
+                    "save_seconds": self._total_stall,
+                    "stop_seconds": 2 * (self.cadence.longest_gap + self._stall),
+                },
+            )
         self.cadence.saved()
         if self.cadence.stopping:
             self.peers.any(True)  # nobody leaves while rank 0 still writes

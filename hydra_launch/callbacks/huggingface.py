@@ -1,7 +1,7 @@
 """For the Hugging Face Trainer: saves when the job must stop. Periodic saves stay the Trainer's own.
 
-    resume = Resume()
-    Trainer(..., callbacks=[resume]).train(resume_from_checkpoint=resume.checkpoint)
+resume = Resume()
+Trainer(..., callbacks=[resume]).train(resume_from_checkpoint=resume.checkpoint)
 """
 
 from pathlib import Path

@@ -1,7 +1,7 @@
 """For Lightning: saves when the job must stop, and from time to time.
 
-    resume = Resume()
-    Trainer(callbacks=[resume]).fit(model, ckpt_path=resume.checkpoint)
+resume = Resume()
+Trainer(callbacks=[resume]).fit(model, ckpt_path=resume.checkpoint)
 """
 
 from typing import Any

@@ -51,7 +51,9 @@ def _drill(point: Point, scratch: Path, seconds: float) -> int:
     say(f"Training undisturbed on {counted(point.settings.num_gpus, 'rank')} of this machine...")
     calm = _train(point, scratch / "undisturbed", seconds=seconds, steps=_MOST_STEPS)
     if calm.steps < _FEWEST_STEPS:
-        raise UsageError(f"the code took {counted(calm.steps, 'step')} through run.steps, and a drill needs {_FEWEST_STEPS}.")
+        raise UsageError(
+            f"the code took {counted(calm.steps, 'step')} through run.steps, and a drill needs {_FEWEST_STEPS}."
+        )
 
     cues = _cues(calm)
     say(f"Again, with a stop after step {cues['stop']}, a save after {cues['save']} and a kill after {cues['kill']}...")
@@ -98,14 +100,24 @@ def _train(point: Point, folder: Path, **cues: float) -> Trace:
         sys.exit(128 + number)
     (status,) = statuses([RunFolder(planned.root)])
     if status.state is State.FAILED:
-        raise _Failed(f"the {folder.name} run failed: {status.error}\n{status.traceback or tail(status.run.rank_log(0))}")
+        raise _Failed(
+            f"the {folder.name} run failed: {status.error}\n{status.traceback or tail(status.run.rank_log(0))}"
+        )
     return Trace.of(status.run, point.settings.world_size)
 
 
 def _first(differences: dict[Piece, int]) -> str:
     step = min(differences.values())
-    labels = {"data": "{}", "rng": "the {} random generator", "metric": "the metric {}", "tracked": "{}", "untracked": "{}"}
-    return f"First difference, at step {step}: " + ", ".join(labels[kind].format(name) for (kind, name), at in differences.items() if at == step)
+    labels = {
+        "data": "{}",
+        "rng": "the {} random generator",
+        "metric": "the metric {}",
+        "tracked": "{}",
+        "untracked": "{}",
+    }
+    return f"First difference, at step {step}: " + ", ".join(
+        labels[kind].format(name) for (kind, name), at in differences.items() if at == step
+    )
 
 
 def _likely_cause(differences: dict[Piece, int]) -> str:

@@ -132,5 +132,7 @@ def _charts(drawn: dict[str, Status]) -> list[tuple[str, list[dict[str, Any]]]]:
     for index, (name, status) in enumerate(drawn.items()):
         for metric, (steps, values) in curves(status.run, points=2000 if len(drawn) == 1 else 400).items():
             mode = "lines+markers" if len(steps) < 30 else "lines"
-            charts.setdefault(metric, []).append({"x": steps, "y": values, "mode": mode, "name": html.escape(name), "meta": index})
+            charts.setdefault(metric, []).append(
+                {"x": steps, "y": values, "mode": mode, "name": html.escape(name), "meta": index}
+            )
     return list(charts.items())[:_MOST_CHARTS]

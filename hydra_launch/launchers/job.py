@@ -21,6 +21,11 @@ _EARLY = 65  # Slurm's warning comes up to a minute before it is due
 _TO_REQUEUE = 4  # seconds kept back at the end of the allocation
 
 
+def lead_for(signal_delay: float, stop_seconds: float, allocation: float) -> float:
+    """How long before the limit to stop."""
+    return min(max(signal_delay, stop_seconds + 2 * _TO_REQUEUE), allocation / 2)
+
+
 class JobSite(Site):
     job_id: str
     can_requeue = True
@@ -78,7 +83,7 @@ class JobSite(Site):
         return Notice(Ending(Cause.SIGNALLED, signal.Signals(number).name), self._deadline())
 
     def on_tick(self, attempt: Attempt) -> Notice | None:
-        lead = min(max(self._profile.signal_delay, attempt.stop_seconds + 2 * _TO_REQUEUE), self._allocation() / 2)
+        lead = lead_for(self._profile.signal_delay, attempt.stop_seconds, self._allocation())
         if self._left() <= lead or time.time() - self._asked > _ASK_EVERY:
             self._ask()
         # Notice of preemption may have come before there was a supervisor to hear it.

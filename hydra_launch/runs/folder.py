@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
-from hydra_launch.config.yaml_files import read_yaml
+from hydra_launch.config.yaml_files import read_plain
 from hydra_launch.errors import UsageError
 from hydra_launch.runs.files import names_in, read_json, write_json
 
@@ -54,7 +54,7 @@ class RunFolder:
         vars(self)["record"] = record
 
     def load_config(self) -> DictConfig:
-        return cast(DictConfig, read_yaml(self.config)[0])
+        return OmegaConf.create(read_plain(self.config))
 
     @property
     def record_file(self) -> Path:

@@ -31,7 +31,9 @@ def spans(history: History) -> Iterator[Span]:
         resumed_from = next((a.first_step for a in history.attempts[index + 1 :] if a.first_step is not None), None)
         kept_until = attempt.seen
         if resumed_from is not None and resumed_from < (attempt.step or 0):
-            kept_until = min(attempt.saved_at if attempt.saved_at and attempt.saved_step == resumed_from else begun, attempt.seen)
+            kept_until = min(
+                attempt.saved_at if attempt.saved_at and attempt.saved_step == resumed_from else begun, attempt.seen
+            )
         saving = min(attempt.save_seconds, kept_until - begun)
         edges = (attempt.began, begun, kept_until - saving, kept_until, attempt.seen)
         for use, start, end in zip(("starting", "training", "saving", "redone"), edges, edges[1:], strict=False):

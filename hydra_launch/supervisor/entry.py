@@ -25,7 +25,7 @@ from hydra_launch.runs.snapshot import Snapshot
 from hydra_launch.supervisor import diagnosis, handover, rank_config
 from hydra_launch.supervisor.probe import start_probe
 from hydra_launch.supervisor.ranks import DUMP_SIGNAL
-from hydra_launch.training import devices, rng
+from hydra_launch.training import context, devices, rng
 from hydra_launch.training import run as training
 from hydra_launch.training.link import link
 from hydra_launch.training.stopping import Stopped, shield_children
@@ -54,14 +54,14 @@ def run_entry(run: RunFolder, config: DictConfig, settings: Settings, snapshot: 
         if detectron2 := sys.modules.get("detectron2.utils.comm"):
             detectron2.create_local_process_group(settings.num_gpus)
         prepared = rank_config.prepare(config, run, snapshot)
-        training.configure(prepared)
-        rng.seed(training.seed_of(prepared), torch.distributed.get_rank())
+        context.of_entry = context.Context.of(run, prepared, settings)
+        rng.seed(context.seed_of(prepared), torch.distributed.get_rank())
         _finish(function(prepared))
 
     try:
         assert settings.entry
         location, _, name = settings.entry.rpartition(":")
-        rng.seed(training.seed_of(config), int(os.environ["RANK"]))
+        rng.seed(context.seed_of(config), int(os.environ["RANK"]))
         sys.argv = [location]
         try:
             if name == APP:

@@ -9,6 +9,7 @@ import gc
 import importlib
 import json
 import os
+import secrets
 import select
 import signal
 import socket
@@ -25,6 +26,7 @@ from hydra_launch.training.link import Message
 from hydra_launch.training.stopping import STOP_SIGNALS
 
 _FRAME = 4096
+_MARK = "HYDRA_LAUNCH_FORKSERVER"
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
@@ -34,6 +36,7 @@ class Forkserver:
     def __init__(self, environment: Mapping[str, str], preload: Sequence[str]) -> None:
         self.environment, self.preload = dict(environment), tuple(preload)
         self.on_message: Callable[[Message], None] = lambda message: None
+        self._mark = secrets.token_hex(8)
         self._socket, theirs = socket.socketpair()
         # The folder that the command was typed in stays off the path: ranks import from the snapshot.
         path = [entry for entry in sys.path[1:] if entry] + [str(PACKAGE.parent)]
@@ -44,7 +47,7 @@ class Forkserver:
         try:
             self._process = subprocess.Popen(
                 [sys.executable, "-u", "-c", program],
-                env={**os.environ, **environment},
+                env={**os.environ, **environment, _MARK: self._mark},
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for the supervisor alone
             )
@@ -56,7 +59,7 @@ class Forkserver:
 
     @property
     def is_alive(self) -> bool:
-        return self._process.poll() is None
+        return self._socket.fileno() >= 0
 
     def fork(self, task: Message, descriptors: Sequence[int]) -> None:
         self._forked = True
@@ -83,7 +86,12 @@ class Forkserver:
         with contextlib.suppress(OSError), self._socket, self._socket.makefile("rb") as lines:
             for line in lines:
                 self.on_message(json.loads(line))
-        self._process.wait()
+        if self._process.wait() and self._forked:
+            # It was killed, so its orphans are known only by the variable that they inherited.
+            for process in psutil.process_iter(["environ"]):
+                if (process.info["environ"] or {}).get(_MARK) == self._mark:
+                    with contextlib.suppress(psutil.Error):
+                        process.kill()
         self.on_message({"kind": "gone"})
 
 

@@ -19,7 +19,6 @@ from hydra_launch.runs.folder import RunFolder
 from hydra_launch.runs.snapshot import Snapshot
 
 
-
 def prepare(config: DictConfig, run: RunFolder, snapshot: Snapshot) -> DictConfig:
     setup_globals()
     _freeze_the_rest(config, run)

@@ -49,6 +49,7 @@ class Ranks:
         self._settings, self._place, self._get_server, self._gpus = settings, place, server, gpus
         self._ranks: dict[int, _Rank] = {}
         self._oom_kills = 0
+        self._clearing = False
 
     def attach(self, post: Callable[[Message], None], report: Callable[[Message], None]) -> None:
         self._post, self._report = post, report
@@ -69,6 +70,7 @@ class Ranks:
             case "dump":
                 self._dump()
             case "kill":
+                self._clearing = True
                 self._server.clear()
             case "forked" if message["rank"] is not None:
                 self._ranks[message["rank"]].pid = message["pid"]
@@ -79,13 +81,14 @@ class Ranks:
                         self._exited(rank, message["code"])
             case "cleared":
                 steps = [rank.page.step for rank in self._ranks.values()]
-                self._ranks = {}
+                self._ranks, self._clearing = {}, False
                 self._report({"kind": "cleared", "index": self._place.index, "steps": steps})
             case "gone":
                 for rank in self._ranks.values():
                     self._exited(rank, -signal.SIGKILL)
                 self._connect()
-                self._server.clear()
+                if self._clearing:
+                    self._server.clear()
 
     def tick(self) -> None:
         """A script has no probe inside it, so its log's growth is its sign of life."""

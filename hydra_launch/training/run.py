@@ -5,20 +5,14 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import torch.distributed as dist
-from omegaconf import DictConfig, OmegaConf
 
-from hydra_launch.config import keys
-from hydra_launch.config.names import folder_name
-from hydra_launch.config.settings import read_settings
 from hydra_launch.errors import UsageError
-from hydra_launch.runs.folder import OUTPUTS, RunFolder
-from hydra_launch.training import devices, tracing
+from hydra_launch.training import context, devices, tracing
 from hydra_launch.training.keeper import Keeper
-from hydra_launch.training.link import RUN_DIR, link
+from hydra_launch.training.link import link
 from hydra_launch.training.loader import Loader
 from hydra_launch.training.loop import Loop
 from hydra_launch.training.metrics import Metrics
@@ -30,14 +24,13 @@ Batch = TypeVar("Batch")
 class Run:
     """One rank's view of the run. Every rank makes the same calls in the same order, except that `log` is free."""
 
-    def __init__(self, folder: RunFolder, config: DictConfig) -> None:
-        self.dir = folder.path
+    def __init__(self, known: context.Context) -> None:
+        self.dir = known.folder.path
         self.device = devices.pick_device()
         devices.join_process_group(self.device)
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
-        self._folder, self._config, self._settings = folder, config, read_settings(config)
-        self._metrics = Metrics(folder)
-        self._cwd = Path(folder.record.cwd) if folder.exists() else Path.cwd()
+        self._context, self._settings = known, known.settings
+        self._metrics = Metrics(known.folder)
         link().send("progress", fields={"uses_run": True})
 
     @property
@@ -56,7 +49,7 @@ class Run:
             drop_last=drop_last,
             rank=self.rank,
             world_size=self.world_size,
-            moment=lambda: self._loop.moment() if self._has_begun else (seed_of(self._config),),
+            moment=lambda: self._loop.moment() if self._has_begun else (self._context.seed,),
             **options,
         )
 
@@ -97,15 +90,20 @@ class Run:
 
     @cached_property
     def _keeper(self) -> Keeper:
-        source = self._config.launch.init_from
-        init_from = self._cwd / Path(source).expanduser() if source else None
         self.dir.mkdir(parents=True, exist_ok=True)
-        return Keeper(self._folder, self.rank, self.world_size, self.device, init_from, self._settings.eval_only)
+        return Keeper(
+            self._context.folder,
+            self.rank,
+            self.world_size,
+            self.device,
+            self._context.init_from,
+            self._settings.eval_only,
+        )
 
     @cached_property
     def _loop(self) -> Loop:
         keeper = self._keeper
-        loop = Loop(keeper, self._metrics, self._settings, seed_of(self._config), self.device)
+        loop = Loop(keeper, self._metrics, self._settings, self._context.seed, self.device)
         if self._settings.eval_only and not (keeper.seed or keeper.resumed):
             raise UsageError("eval_only has no weights to evaluate. Give launch.init_from, or the output_dir of a run.")
         if self._settings.eval_only and keeper.seed and keeper.seed.checkpoint:
@@ -116,7 +114,7 @@ class Run:
             self._metrics.open(
                 resumed and resumed.step, resumed.manifest["metrics_bytes"] if resumed else 0, loop.report
             )
-        tracing.attach(loop, keeper, self._folder, self.device)
+        tracing.attach(loop, keeper, self._context.folder, self.device)
         return loop
 
     def _nothing(self) -> Iterator[Any]:
@@ -137,7 +135,6 @@ class Run:
 
 
 _run: Run | None = None
-_config: DictConfig | None = None
 
 
 def current() -> Run:
@@ -145,26 +142,10 @@ def current() -> Run:
     global _run
     if _run is None:
         shield_children()
-        _run = Run(*whereabouts())
-        if _config is None:
+        _run = Run(context.current())
+        if context.of_entry is None:
             atexit.register(_finish_script, _run, os.getpid())
     return _run
-
-
-def whereabouts() -> tuple[RunFolder, DictConfig]:
-    command = folder_name([" ".join([Path(sys.argv[0]).stem, *sys.argv[1:]])])
-    folder = RunFolder(Path(os.environ.get(RUN_DIR) or OUTPUTS / command).absolute())
-    return folder, _config or (folder.load_config() if folder.exists() else OmegaConf.create(keys.TOP))
-
-
-def seed_of(config: DictConfig) -> int:
-    return config.seed if isinstance(config.seed, int) else 0  # an app's own `seed` may be anything
-
-
-def configure(config: DictConfig) -> None:
-    """Called before an entry, whose end the launcher sees for itself."""
-    global _config
-    _config = config
 
 
 def finish() -> None:

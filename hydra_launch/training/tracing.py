@@ -22,7 +22,6 @@ from hydra_launch.training.link import DRILL
 from hydra_launch.training.loop import Loop
 
 
-
 def attach(loop: Loop, keeper: Keeper, run: RunFolder, device: torch.device) -> None:
     if DRILL in os.environ:
         loop.after_step = _Tracer(loop, keeper, run, device, json.loads(os.environ[DRILL]))
@@ -81,7 +80,9 @@ class _Tracer:
                     isinstance(value, torch.nn.Module) and all(id(p) in weights for p in value.parameters())
                 ):
                     continue
-                is_loader = hasattr(value, '__iter__') and not isinstance(value, torch.nn.Module)  # `run.steps` keeps those
+                is_loader = hasattr(value, "__iter__") and not isinstance(
+                    value, torch.nn.Module
+                )  # `run.steps` keeps those
                 if (tracked.is_stateful(value) and not is_loader) or _holds_weights(value, weights):
                     kept.add(id(value))
                     yield f"{name} ({type(value).__name__})", value

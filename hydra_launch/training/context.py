@@ -1,0 +1,47 @@
+"""What this process knows of its run, taken before the user's code can change the config."""
+
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from omegaconf import DictConfig, OmegaConf
+
+from hydra_launch.config import keys
+from hydra_launch.config.names import folder_name
+from hydra_launch.config.settings import Settings, read_settings
+from hydra_launch.runs.folder import OUTPUTS, RunFolder
+from hydra_launch.training.link import RUN_DIR
+
+
+@dataclass(frozen=True)
+class Context:
+    folder: RunFolder
+    settings: Settings
+    seed: int
+    init_from: Path | None
+
+    @staticmethod
+    def of(folder: RunFolder, config: DictConfig, settings: Settings) -> "Context":
+        source = config.launch.init_from
+        return Context(
+            folder, settings, seed_of(config), Path(folder.record.cwd, Path(source).expanduser()) if source else None
+        )
+
+
+of_entry: Context | None = None  # set by the launcher, which also sees for itself when an entry ends
+
+
+def current() -> Context:
+    """A script started by plain `python` or torchrun has the defaults, and a folder named after its command."""
+    if of_entry:
+        return of_entry
+    command = folder_name([" ".join([Path(sys.argv[0]).stem, *sys.argv[1:]])])
+    folder = RunFolder(Path(os.environ.get(RUN_DIR) or OUTPUTS / command).absolute())
+    config = folder.load_config() if folder.exists() else OmegaConf.create(keys.TOP)
+    return Context.of(folder, config, read_settings(config))
+
+
+def seed_of(config: DictConfig) -> int:
+    seed = OmegaConf.select(config, "seed", throw_on_resolution_failure=False)
+    return seed if isinstance(seed, int) else 0  # an app's own `seed` may be anything

@@ -1,0 +1,95 @@
+"""`hydra-launch report`"""
+
+import json
+import os
+import re
+import subprocess
+
+import pytest
+from lab import wait_until
+
+from hydra_launch.runs.curves import curves
+from hydra_launch.runs.folder import RunFolder
+
+
+def rendered(chromium, page, script=""):
+    """The page's elements once its own code, and then `script`, have run."""
+    copy = page.with_name("probed.html")
+    copy.write_text(page.read_text().replace("</body>\n</html>", f"<script>{script}</script></body></html>"))
+    quiet = [
+        "--no-first-run",
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--disable-sync",
+        "--disable-quic",
+    ]
+    options = [
+        "--headless",
+        "--disable-gpu",
+        f"--user-data-dir={page.parent}/.browser",
+        *quiet,
+        *["--no-sandbox"] * (os.geteuid() == 0),
+    ]
+    dom = subprocess.run(
+        [chromium, *options, "--dump-dom", copy.as_uri()], capture_output=True, text=True, check=True, timeout=120
+    ).stdout
+    return re.sub(r"<script.*?</script>", "", dom, flags=re.DOTALL)
+
+
+def test_gpu_time_agrees_with_sacct_and_the_page_shows_each_ending(site, chromium):
+    cluster = site(accounting=True)
+    cluster.slow()
+    job = cluster.submit(
+        "num_gpus=2", "+epochs=60", "slurm.partition=scavenge", "launch.checkpoint_every=100", CUES="raise@450:1"
+    )
+    cluster.lab.preempt(cluster.wait_for_step(150)["node"])
+    assert cluster.wait()["endings"] == ["preempted", "exception", "completed"]
+
+    def records():
+        lines = cluster.lab.run("sacct", "-nPX", "--duplicates", "-j", job, "-o", "State,ElapsedRaw").splitlines()
+        return [int(line.split("|")[1]) for line in lines] if lines and lines[-1].startswith("COMPLETED") else None
+
+    totals = json.loads(cluster("report", job, "--json"))
+    assert totals["allocated"] == pytest.approx(2 * sum(wait_until(records, "the accounts")), rel=0.05)
+    times = {(line["attempt"], line["step"]): line["time"] for line in cluster.trace()}
+    assert totals["redone"] == pytest.approx(2 * (times[2, 449] - times[2, 400]), rel=0.3)
+    assert min(totals["starting"], totals["saving"], totals["queued"]) > 0
+
+    dom = rendered(chromium, cluster.run / "report.html")
+    assert all(f">{cause}</text>" in dom for cause in ("preempted", "exception", "completed"))
+    assert dom.count('class="js-line"') == 2 and not re.search(r'(src|href)="http', dom)
+
+
+def test_sweeps_page_overlays_curves_sorts_and_keeps_text_as_text(project, chromium):
+    project.write(
+        "logger.py",
+        """
+        import hydra_launch
+        def main(cfg):
+            run = hydra_launch.current()
+            for step in run.steps(range(5)):
+                run.log({"</script><img src=x>": len(cfg.x) * step})
+            if cfg.x == "9":
+                raise ImportError("\\x1b[2J<img src=x>")
+        """,
+    )
+    project("-m", "entry=logger:main", "+x='<img src=x>','10','9'", "output_dir=outputs/sweep", status=1)
+    assert "\x1b" not in project("status", "outputs/sweep")
+    assert "GPU time allocated" in project("report", "outputs/sweep")
+    dom = rendered(
+        chromium,
+        project.path / "outputs/sweep/report.html",
+        "for (const _ of 'ab') document.querySelectorAll('th')[1].click()",
+    )
+    assert "<img" not in dom and dom.count('class="js-line"') == 2
+    assert re.findall(r'data-value="(completed|failed)"', dom) == ["failed", "completed", "completed"]
+
+
+def test_long_history_is_thinned_and_keeps_its_rare_rows(tmp_path):
+    rows = (
+        {"step": step, "loss": 1 / step} | ({"accuracy": step} if step % 7001 == 0 else {}) for step in range(1, 50_001)
+    )
+    (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows) + '{"step": 50001, "lo')
+    found = curves(RunFolder(tmp_path), points=100)
+    assert found["accuracy"][0] == list(range(7001, 50_000, 7001))
+    assert 50 <= len(found["loss"][0]) <= 110 and found["loss"][0] == sorted(found["loss"][0])

@@ -1,0 +1,253 @@
+"""Sweeps, on a real cluster and on this machine."""
+
+import subprocess
+
+import pytest
+import yaml
+from lab import wait_until
+
+# A script that needs no torch. It fails while the project has a file `fail-X`, and waits while it has `hold-X`.
+POINT = """
+    import os, pathlib, sys, time
+    folder, x = pathlib.Path(os.environ["HYDRA_LAUNCH_RUN_DIR"]), sys.argv[1]
+    with open(folder / "starts", "a") as starts:
+        print(x, os.environ["WORLD_SIZE"], os.environ.get("CUDA_VISIBLE_DEVICES"), file=starts)
+    while os.path.exists(f"hold-{x}"):
+        time.sleep(0.05)
+    if os.path.exists(f"fail-{x}"):
+        raise ValueError(f"no good: {x}")
+"""
+
+
+def sweep(project, *overrides, **options):
+    project.write("point.py", POINT)
+    return project("-m", "output_dir=outputs/sweep", *overrides, "--", "point.py", "${x}", **options)
+
+
+def states(project):
+    return {status["dir"].rpartition("/")[2]: status["state"] for status in project.statuses("outputs/sweep")}
+
+
+def starts(project):
+    return {file.parent.name: file.read_text().splitlines() for file in project.path.glob("outputs/sweep/*/starts")}
+
+
+def drain(cluster):
+    wait_until(lambda: not cluster.lab.jobs(), "the queue to empty")
+
+
+def test_sweep_is_one_array_with_one_snapshot_and_returns_at_once(cluster):
+    cluster.write("hold-2", "")
+    assert "Submitted 3 points as job" in sweep(cluster, "+x=range(1,4)", "+slurm=mycluster")
+    found = cluster.statuses("outputs/sweep")
+    array = found[0]["job_id"].partition("_")[0]
+    assert [status["job_id"] for status in found] == [f"{array}_{index}" for index in range(3)]
+    assert len(list(cluster.path.glob("outputs/**/point.py"))) == 1
+    wait_until(lambda: states(cluster) == {"x=1": "completed", "x=2": "running", "x=3": "completed"}, "two points")
+    assert "Cancelled 1 run" in cluster("cancel", array)
+    drain(cluster)
+    assert states(cluster)["x=2"] == "cancelled"
+
+
+def test_arrays_are_split_by_resources_and_by_max_array_size(site):
+    cluster = site(extra="MaxArraySize=2")
+    sweep(cluster, "+x=1,2,3", "num_gpus=1,2", "+slurm=mycluster", "slurm.partition=main,scavenge", "--wait")
+    found = cluster.statuses("outputs/sweep")
+    assert [status["state"] for status in found] == ["completed"] * 12
+    assert len({status["job_id"].partition("_")[0] for status in found}) == 8
+    assert [line.split()[:2] for line in starts(cluster)["num_gpus=2,slurm.partition=main,x=3"]] == [["3", "2"]] * 2
+
+
+def test_past_a_submit_limit_the_rest_is_recorded_and_resume_starts_what_needs_it(site):
+    cluster = site(accounting=True, extra="AccountingStorageEnforce=limits,qos")
+    cluster.lab.run("sacctmgr", "-i", "modify", "qos", "normal", "set", "MaxSubmitJobsPerUser=5")
+    wait_until(
+        lambda: (
+            "MaxSubmitJobsPU=5" in cluster.lab.run("scontrol", "show", "assoc_mgr", "flags=qos")
+            or subprocess.run(
+                ["sbatch", "--test-only", "--array=0-5", "--wrap=true"], env=cluster.lab.env, capture_output=True
+            ).returncode
+        ),
+        "the limit",
+    )
+    cluster.shim("sbatch", 'exec $REAL --hold "$@"')  # so that no point makes room before the last is offered
+    cluster.write("fail-4", "")
+    cluster.write("hold-5", "")
+    assert "kept 1 run out" in sweep(cluster, "+x=range(1,7)", "+slurm=mycluster")
+    cluster.lab.run("scontrol", "release", ",".join(cluster.lab.jobs()))
+    (cluster.path / ".bin/sbatch").unlink()
+    expected = ["completed"] * 3 + ["failed", "running", "stopped"]
+    wait_until(lambda: list(states(cluster).values()) == expected, "the first five")
+    assert "ValueError: no good: 4" in cluster("status", "outputs/sweep")
+
+    (cluster.path / "fail-4").unlink()
+    assert "Submitted 2 points" in cluster("resume", "outputs/sweep")
+    (cluster.path / "hold-5").unlink()
+    drain(cluster)
+    assert set(states(cluster).values()) == {"completed"}
+    assert {name: len(lines) for name, lines in starts(cluster).items()} == {
+        f"x={x}": 1 + (x == 4) for x in range(1, 7)
+    }
+
+
+def test_only_the_element_that_is_stopped_is_requeued_also_the_last(cluster):
+    for x in (1, 2):
+        cluster.write(f"hold-{x}", "")
+    sweep(cluster, "+x=1,2", "+slurm=mycluster", "slurm.timeout=1")
+    wait_until(lambda: len(starts(cluster)) == 2, "both points")
+    first, last = (status["job_id"] for status in cluster.statuses("outputs/sweep"))
+    cluster.lab.run("scontrol", "update", f"JobId={last}", "TimeLimit=1")
+    wait_until(lambda: len(starts(cluster)["x=2"]) == 2, "the last point to come back")
+    assert cluster.statuses(last)[0]["endings"][0] == "time limit"
+    assert (len(starts(cluster)["x=1"]), cluster.lab.job(first)["RestartCnt"]) == (1, "0")
+
+
+@pytest.mark.parametrize("folder", [["output_dir=outputs/sweep"], []])
+def test_same_command_finishes_the_work_of_a_submitter_that_was_killed(cluster, folder):
+    cluster.shim(
+        "sbatch", '$REAL "$@" || exit; [[ "$*" = *test-only* ]] || ! mkdir "$ONCE" 2>/dev/null || kill -9 $PPID'
+    )
+    cluster.write("point.py", POINT)
+    words = ["-m", *folder, "+x=1,2", "+slurm=mycluster", "slurm.comment=a,b", "--", "point.py", "${x}"]
+    cluster(*words, status=-9)
+    cluster(*words)
+    drain(cluster)
+    assert [status["state"] for status in cluster.statuses()] == ["completed"] * 4
+    assert [len(file.read_text().splitlines()) for file in cluster.path.glob("outputs/**/starts")] == [1] * 4
+
+
+def test_status_makes_a_fixed_number_of_slurm_calls_and_needs_no_sacct(cluster):
+    sweep(cluster, "+x=range(1000)", "+slurm=mycluster", "+slurm.hold=true")
+    cluster.lab.run("scancel", cluster.lab.jobs()[0])
+    for command in ("squeue", "sacct", "scontrol", "sinfo"):
+        cluster.shim(command, 'echo >>"$ONCE"; exec $REAL "$@"')
+    assert sorted(states(cluster).values()) == ["cancelled"] + ["pending"] * 999
+    assert sum(len(file.read_text()) for file in cluster.path.glob(".once-*")) <= 2
+
+
+def test_same_output_dir_adds_only_new_points_and_no_point_gets_anothers_folder(project):
+    sweep(project, "+x=1e-3,0.5")
+    assert "2 completed" in sweep(project, "+x=0.7,0.5,0.001")
+    sweep(project, "+x=0.5", "seed=0,1")
+    found = starts(project)
+    assert {name: [line.split()[0] for line in lines] for name, lines in found.items()} == {
+        "x=0.001": ["0.001"],
+        "x=0.5": ["0.5"],
+        "x=0.7": ["0.7"],
+        "seed=1": ["0.5"],
+    }
+    assert "x: 0.5 -> 0.7" in sweep(project, "+x=0.7", "seed=0,1", status=2)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        (["optim.lr=1,2", "optim.weight_decya=0,1"], "Did you mean 'optim.weight_decay'?"),
+        (["project=classify,superres", "label_smoothing=0.1"], "there is no key 'label_smoothing'"),
+        (["project=classify,clasify"], "Did you mean 'classify'?"),
+        (["num_gpus=1,0"], "num_gpus=0 must be a whole number"),
+        (["slurm.partition=main,mian"], "Check slurm.partition"),
+        (["seed=range(1000000000000)"], "the limit is 10,000"),
+    ],
+)
+def test_mistake_in_any_point_stops_the_sweep_before_anything_exists(cluster, overrides, words):
+    assert words in cluster("-m", "+slurm=mycluster", *overrides, status=2)
+    assert not (cluster.path / "outputs").exists() and not cluster.lab.jobs()
+
+
+def test_local_sweep_is_queued_over_the_gpus(project):
+    gpus = ["GPU-aa", "GPU-bb", "5", "7"]
+    project.write("point.py", POINT)
+    for x in range(8):
+        project.write(f"hold-{x}", "")
+    launcher = project.start(
+        "-m", "output_dir=outputs/sweep", "+x=range(8)", "--", "point.py", "${x}", CUDA_VISIBLE_DEVICES=",".join(gpus)
+    )
+    wait_until(lambda: len([lines for lines in starts(project).values() if lines]) == 4, "four points")
+    assert list(states(project).values()) == ["running"] * 4 + ["pending"] * 4
+    assert sorted(lines[0].split()[2] for lines in starts(project).values()) == sorted(gpus)
+    (project.path / "hold-2").unlink()
+    assert wait_until(lambda: starts(project).get("x=4"), "the fifth")[0].split()[2] == "5"
+    for file in project.path.glob("hold-*"):
+        file.unlink()
+    assert "8 completed" in project.finish(launcher)
+
+
+def test_awkward_values_get_safe_folders_and_reach_the_code_unchanged(project):
+    values = [
+        "a/b",
+        "a_b",
+        "../../up",
+        "k=v",
+        "50%j",
+        "[1]",
+        'it\'s "so"',
+        "two words",
+        "学習率",
+        "x" * 500,
+        "x" * 501,
+        "$(touch pwned)",
+    ]
+    project.write(
+        "echo.py", "import os, sys; open(os.environ['HYDRA_LAUNCH_RUN_DIR'] + '/got', 'w').write(sys.argv[1])"
+    )
+    quoted = ",".join("'" + value.replace("'", "\\'") + "'" for value in values)
+    project("-m", "output_dir=outputs/sweep", f"+x={quoted}", "--", "echo.py", "${x}")
+    files = list(project.path.glob("outputs/sweep/*/got"))
+    assert sorted(file.read_text() for file in files) == sorted(values)
+    assert all(len(file.parent.name) <= 80 and file.parent.name.isascii() for file in files)
+    assert not (project.path / "pwned").exists()
+
+
+OBJECTIVE = """
+    import os, hydra_launch, workload
+
+    def main(cfg):
+        run = hydra_launch.current()
+        for _ in run.steps(range(3)):
+            if cfg.x == 4 and run.step == 1 and "SLURM_JOB_ID" in os.environ:
+                workload.stop()
+        if cfg.x == 1:
+            raise ImportError("crashed")
+        return {"loss": float("nan") if cfg.x == 2 else abs(cfg.x - 4.2), "note": cfg.note}
+"""
+
+
+@pytest.mark.parametrize("where", ["project", "cluster"])
+def test_optuna_gets_its_values_and_a_crashed_or_nan_point_fails_alone(request, where):
+    project = request.getfixturevalue(where)
+    project.write("objective.py", OBJECTIVE)
+    optuna = [
+        "hydra/sweeper=optuna",
+        "hydra/sweeper/sampler=grid",
+        "hydra.sweeper.n_jobs=4",
+        "hydra.sweeper.n_trials=4",
+    ]
+    ours = [
+        "entry=objective:main",
+        "output_dir=outputs/sweep",
+        "launch.objective=loss",
+        "launch.device=cpu",
+        "+note='a, b'",
+    ]
+    project("-m", *optuna, *ours, "+x=choice(1,2,3,4)", *(["+slurm=mycluster"] if project.lab else []))
+    best = yaml.safe_load((project.path / "outputs/sweep/optimization_results.yaml").read_text())
+    assert best["best_params"] == {"+x": 4}
+    ranked = project.statuses("outputs/sweep")
+    assert [status["dir"][-3:] for status in ranked[:2]] == ["x=4", "x=3"]
+    assert (ranked[0]["attempts"], ranked[0]["result"]["note"]) == (2 if project.lab else 1, "a, b")
+    assert project.statuses("outputs/sweep", "--sort=max:loss")[0]["dir"].endswith("x=3")
+
+
+def test_hydra_sweeper_params_and_globs_expand(project):
+    project.write(
+        "configs/config.yaml",
+        "defaults: [{size: small}, _self_]\nx: 0\nhydra: {mode: MULTIRUN, sweeper: {params: {x: '1,2', size: glob(*)}}}",
+    )
+    for size in ("small", "large"):
+        project.write(f"configs/size/{size}.yaml", f"name: {size}")
+    project.write("job.py", "")
+    project("output_dir=outputs/sweep", "--", "job.py")
+    assert sorted(states(project)) == ["size=large,x=1", "size=large,x=2", "size=small,x=1", "size=small,x=2"]
+    header, first, *_ = project("status", "outputs/sweep", "--watch").splitlines()
+    assert (header.split()[:3], first.split()[:3]) == (["x", "size", "state"], ["1", "large", "completed"])
