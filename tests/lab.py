@@ -207,9 +207,12 @@ class Lab:
         )
 
     def job(self, job_id):
-        fields = ["State", "RestartCnt", "ExcNodes", "NodeList"]
+        fields = ["State", "RestartCnt", "NodeList"]
         line = self.run("squeue", "-h", "-t", "all", "-j", job_id, "-O", ",".join(f"{field}:0|" for field in fields))
         return dict(zip(fields, line.split("|"), strict=False))
+
+    def excluded(self, job_id):
+        return self.run("squeue", "-h", "-t", "all", "-j", job_id, "-o", "%x")
 
     def jobs(self):
         """The ids of the jobs that run or wait."""

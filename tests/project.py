@@ -120,6 +120,13 @@ class Project:
                 found.append(process)
         return found
 
+    def supervisors(self):
+        """Those of Slurm jobs, by rank."""
+        found = [
+            p for p in self.processes() if p.name().startswith("python") and "submitit_main" in " ".join(p.cmdline())
+        ]
+        return sorted(found, key=lambda process: int(process.environ()["SLURM_PROCID"]))
+
     def shim(self, command, script):
         """Puts a script ahead of one of Slurm's commands, which it finds in $REAL. $ONCE is a path for it to mark."""
         header = f"#!/bin/bash\nREAL={shutil.which(command)} ONCE='{self.path}/.once-{command}'\n"

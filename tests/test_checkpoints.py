@@ -94,7 +94,7 @@ LEAVES = (
     | st.binary(max_size=4)
     | st.complex_numbers()
     | TENSORS
-    | TENSORS.map(lambda tensor: tensor.permute(*reversed(range(tensor.dim()))))
+    | TENSORS.map(lambda tensor: tensor.permute(list(reversed(range(tensor.dim())))))
     | st.builds(lambda shape, kind: np.ones(shape, kind), SHAPES, st.sampled_from(["f4", "i2", "?", "U3", ">i4"]))
     | st.sampled_from(
         [np.float32(1.5), np.int64(3), Colour.RED, torch.bfloat16, torch.device("cpu"), torch.Size([2]), range(1, 9, 2)]
@@ -144,17 +144,17 @@ class Tricky(nn.Module):
         self.head.weight = self.embed.weight
         self.norm, self.unused = nn.BatchNorm1d(4), nn.Linear(2, 2)
         self.frozen = nn.Linear(4, 4).requires_grad_(False)
-        self.half = nn.Linear(4, 4).bfloat16()
+        self.narrow = nn.Linear(4, 4).bfloat16()
 
     def forward(self, tokens):
-        return self.head(self.half(self.frozen(self.norm(self.embed(tokens))).bfloat16()).float())
+        return self.head(self.narrow(self.frozen(self.norm(self.embed(tokens))).bfloat16()).float())
 
 
 def tricky_state(device, compiled=False):
     model = Tricky().to(device)
     optimizers = [
         torch.optim.Adam(model.embed.parameters()),
-        torch.optim.SGD([*model.half.parameters(), *model.unused.parameters()], 0.1, momentum=0.9),
+        torch.optim.SGD([*model.narrow.parameters(), *model.unused.parameters()], 0.1, momentum=0.9),
     ]
     ema = torch.optim.swa_utils.AveragedModel(model, use_buffers=False)
     generators = [random.Random(1), np.random.default_rng(1), torch.Generator().manual_seed(1)]

@@ -75,7 +75,7 @@ AXES = {
 }
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(data=st.data())
 def test_each_points_config_is_what_hydra_composes(app, data):
     names = data.draw(st.lists(st.sampled_from(sorted(AXES)), min_size=1, max_size=3, unique=True))

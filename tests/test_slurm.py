@@ -1,9 +1,8 @@
 """What happens to a job on a real cluster."""
 
-import sys
 import signal
+import sys
 
-import psutil
 import pytest
 from lab import NODES, wait_until
 
@@ -56,7 +55,7 @@ def test_preemption_with_and_without_grace_redoes_nothing(cluster, undisturbed, 
 
 def test_preemption_that_sends_the_users_signal_redoes_nothing(site, undisturbed):
     cluster = site(extra="SlurmctldParameters=preempt_send_user_signal")
-    submit_slow(cluster, "slurm.partition=scavenge", "+workers=spawn")
+    submit_slow(cluster, "slurm.partition=scavenge", "+workers=fork")
     cluster.lab.preempt(cluster.wait_for_step()["node"])
     assert finish_exactly(cluster, undisturbed, ranks=1)["endings"] == ["preempted", "completed"]
     assert cluster.steps() == list(range(1, 401))
@@ -66,12 +65,8 @@ def test_admins_requeue_and_a_signal_to_one_rank_each_requeue_once(cluster, undi
     job = submit_slow(cluster, "num_gpus=2", "slurm.ddp_comm_mode=file", "launch.checkpoint_every=1h")
     cluster.wait_for_step()
     cluster.lab.run("scontrol", "requeue", job)
-    node = cluster.wait_for_step(3, attempt=2)["node"]
-    rank = next(
-        p
-        for p in map(psutil.Process, cluster.lab.pids(node))
-        if p.environ().get("SLURM_PROCID") == "1" and "submitit_main" in " ".join(p.cmdline())
-    )
+    cluster.wait_for_step(3, attempt=2)
+    rank = cluster.supervisors()[1]
     rank.send_signal(signal.SIGUSR2)
     rank.send_signal(signal.SIGUSR2)
     status = finish_exactly(cluster, undisturbed, attempt=3)
@@ -123,6 +118,14 @@ def test_cancelled_job_saves_and_stays_cancelled(cluster, undisturbed, how):
     assert cluster.outcome() == undisturbed(1, 40)
 
 
+def test_save_may_take_as_long_as_slurm_waits(cluster):
+    job = cluster.submit(TWO_NODES, "+epochs=40", CUES="compute@5")
+    cluster.wait_for_cue("compute-5-0")
+    cluster.lab.run("scancel", job)
+    wait_until(lambda: not cluster.lab.jobs(), "the job to end")
+    assert cluster.steps()[-1] >= 5 and f"step-{cluster.steps()[-1]}" in cluster.checkpoints()
+
+
 @pytest.mark.parametrize("partition", ["main", "scavenge"])
 def test_cancellation_that_races_a_requeue_wins(cluster, partition):
     cluster.shim("scontrol", '[ "$1" = requeue ] && trap "" TERM && scancel "${@: -1}"; exec $REAL "$@"')
@@ -170,14 +173,14 @@ def test_node_that_slurm_has_not_yet_missed_is_noticed_and_excluded(site):
     cluster.wait_for_step()
     dead = cluster.trace(1)[0]["node"]
     cluster.lab.crash(dead, noticed=False)
-    wait_until(lambda: cluster.lab.job(job)["ExcNodes"] == dead, "the exclusion")
+    wait_until(lambda: cluster.lab.excluded(job) == dead, "the exclusion")
     assert (cluster.lab.job(job)["RestartCnt"], cluster.status()["endings"]) == ("1", ["node lost"])
 
 
 def test_bad_gpu_is_excluded_beside_the_users_own_exclusions(cluster, undisturbed):
     job = cluster.submit("slurm.exclude_node=node2", BAD_NODES="node1")
     assert cluster.wait()["endings"] == ["bad GPU", "completed"]
-    assert (cluster.lab.job(job)["ExcNodes"], cluster.trace()[0]["node"]) == ("node2,node1", "node3")
+    assert (cluster.lab.excluded(job), cluster.trace()[0]["node"]) == ("node[1-2]", "node3")
     assert cluster.outcome() == undisturbed()
 
 
@@ -205,15 +208,10 @@ def test_one_successor_where_preemption_cancels_or_requeue_is_refused(cluster, u
     assert cluster.steps() == list(range(1, 401))
 
 
-def test_killed_supervisor_does_not_lose_the_run(site, undisturbed):
-    cluster = site(requeue_wait=10)
+def test_killed_supervisor_does_not_lose_the_run(cluster, undisturbed):
     submit_slow(cluster, "num_gpus=2", "launch.checkpoint_every=5")
-    node = cluster.wait_for_step(12)["node"]
-    next(
-        p
-        for p in map(psutil.Process, cluster.lab.pids(node))
-        if p.environ().get("SLURM_PROCID") == "0" and "submitit_main" in " ".join(p.cmdline())
-    ).kill()
+    cluster.wait_for_step(12)
+    cluster.supervisors()[0].kill()
     assert finish_exactly(cluster, undisturbed)["endings"] == ["vanished", "completed"]
 
 

@@ -121,7 +121,7 @@ def test_status_makes_a_fixed_number_of_slurm_calls_and_needs_no_sacct(cluster):
     cluster.lab.run("scancel", cluster.lab.jobs()[0])
     for command in ("squeue", "sacct", "scontrol", "sinfo"):
         cluster.shim(command, 'echo >>"$ONCE"; exec $REAL "$@"')
-    assert sorted(states(cluster).values()) == ["cancelled"] + ["pending"] * 999
+    assert sorted(states(cluster).values()) == ["pending"] * 999 + ["stopped"]  # Slurm forgets such an element at once
     assert sum(len(file.read_text()) for file in cluster.path.glob(".once-*")) <= 2
 
 
@@ -219,9 +219,10 @@ def test_optuna_gets_its_values_and_a_crashed_or_nan_point_fails_alone(request, 
     project.write("objective.py", OBJECTIVE)
     optuna = [
         "hydra/sweeper=optuna",
-        "hydra/sweeper/sampler=grid",
+        "hydra/sweeper/sampler=random",
+        "hydra.sweeper.sampler.seed=6",
         "hydra.sweeper.n_jobs=4",
-        "hydra.sweeper.n_trials=4",
+        "hydra.sweeper.n_trials=8",
     ]
     ours = [
         "entry=objective:main",
@@ -235,6 +236,7 @@ def test_optuna_gets_its_values_and_a_crashed_or_nan_point_fails_alone(request, 
     assert best["best_params"] == {"+x": 4}
     ranked = project.statuses("outputs/sweep")
     assert [status["dir"][-3:] for status in ranked[:2]] == ["x=4", "x=3"]
+    assert sorted(status["state"] for status in ranked[2:]) == ["completed", "failed"]
     assert (ranked[0]["attempts"], ranked[0]["result"]["note"]) == (2 if project.lab else 1, "a, b")
     assert project.statuses("outputs/sweep", "--sort=max:loss")[0]["dir"].endswith("x=3")
 

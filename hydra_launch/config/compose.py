@@ -87,7 +87,7 @@ class Composer:
                 complete_profile(config)
             apply_overrides(config, values, self._groups)
             with _opened(config):
-                self._fill_in(config, overrides, own_keys)
+                self._fill_in(config, values, own_keys)
         return config
 
     def choose_profile(self, config: DictConfig, choice: Override) -> None:
@@ -153,7 +153,7 @@ class Composer:
         if "resume" not in given:
             config.resume = not config.eval_only
         if "opts" not in given:
-            config.opts = [spelled(o).lstrip("+") for o in overrides if is_option(o) and not self.is_choice(o)]
+            config.opts = [spelled(o).lstrip("+") for o in overrides if is_option(o)]
         if config.config_file:
             config.config_file = escaped(str(Path(config.config_file).expanduser().absolute()))
         protect_setup_lines(config)

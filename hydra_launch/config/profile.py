@@ -110,6 +110,8 @@ def _ask_for_gpus(section: keys.Section, options: dict[str, Any], num_gpus: int,
     elif request != "none":
         amount = {"gpus-per-node": num_gpus, "gpus-per-task": 1, "gpus": num_gpus * num_machines}[request]
         options[request] = f"{kind}{amount}"
+    if request == "gpus" and num_machines > 1:  # or Slurm may deal them out unevenly
+        options["gpus-per-node"] = f"{kind}{num_gpus}"
 
 
 def _listed(value: object) -> list[str]:

@@ -33,8 +33,9 @@ status=$?
 if [ -e "$files.running" ] && [ -z "$ending" ]; then
   # The supervisors ended without making their next move. The next attempt judges what happened.
   rm "$files.running"
-  scontrol requeue Incomplete "$job" ||
-    sbatch --dependency="afterany:$job" ${{SLURM_ARRAY_JOB_ID:+--array=$SLURM_ARRAY_TASK_ID}} {script}
+  trap '' TERM
+  if scontrol requeue Incomplete "$job"; then scontrol update JobId="$job" StartTime=now+3
+  else sbatch --dependency="afterany:$job" ${{SLURM_ARRAY_JOB_ID:+--array=$SLURM_ARRAY_TASK_ID}} {script}; fi
   exit $status
 fi
 [ $status = 0 ] || give_up "the job's tasks ended with status $status\""""
@@ -79,8 +80,12 @@ class BatchScript(submitit.SlurmExecutor):
         )
         if count > 1:
             self.parameters["map_count"] = count
-        # Several versions of srun do not inherit --cpus-per-task.
-        cpus = [f"--cpus-per-task={options['cpus-per-task']}"] if "cpus-per-task" in options else []
-        srun = shlex.join(["srun", "--export=ALL", "--kill-on-bad-exit=0", "--wait=0", *cpus, *profile.srun_args])
+        # Several versions of srun do not inherit --cpus-per-task, and bind no GPU if --gpus-per-task names a type.
+        shares = [
+            f"--{key}={str(options[key]).rpartition(':')[2]}"
+            for key in ("cpus-per-task", "gpus-per-task")
+            if key in options
+        ]
+        srun = shlex.join(["srun", "--export=ALL", "--kill-on-bad-exit=0", "--wait=0", *shares, *profile.srun_args])
         task = shlex.join(["-u", "-c", _BOOTSTRAP, str(home), str(submission.path)])
         self.text = self._make_submission_file_text(f"{srun} \\\n  {_SHIELD} \\\n  {self.python} {task}", "") + "\n"

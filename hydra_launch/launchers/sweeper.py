@@ -1,5 +1,6 @@
 """Lets Hydra's adaptive sweepers, such as Optuna's, launch through us."""
 
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -59,12 +60,17 @@ def search(
         config.hydra.launcher = {"_target_": f"{BatchLauncher.__module__}.{BatchLauncher.__name__}"}
         if config.hydra.sweeper.get("max_failure_rate") == 0 and "hydra.sweeper.max_failure_rate" not in fixed_keys:
             config.hydra.sweeper.max_failure_rate = 1.0  # a point that fails, fails alone
-    configure_log(config.hydra.hydra_logging, config.hydra.verbose)
+    sys.modules[BatchLauncher.__module__] = sys.modules[__name__]
     Plugins.instance().register(BatchLauncher)
     context = HydraContext(config_loader=composer.loader, callbacks=Callbacks())
     sweeper = Plugins.instance().instantiate_sweeper(hydra_context=context, task_function=launch, config=config)
+    configure_log(config.hydra.hydra_logging, config.hydra.verbose)
     try:
         sweeper.sweep([str(override.input_line) for override in overrides if override.is_sweep_override()])
+    except RuntimeError as error:
+        # Optuna's grid sampler raises this when the last of its points has failed. They have all run by then.
+        if "Study.stop" not in str(error):
+            raise
     except ValueError as error:
         if succeeded:
             raise
@@ -85,4 +91,6 @@ def _job_return(status: Status, point: Point) -> JobReturn:
     if status.state is State.COMPLETED and value is not None:
         return JobReturn(status=JobStatus.COMPLETED, _return_value=value)
     reason = status.error or f"it is {status.state.value}, with no finite {objective or 'result'}"
-    return JobReturn(status=JobStatus.FAILED, _return_value=RuntimeError(f"{status.run.path.name}: {reason}"))
+    return JobReturn(
+        list(point.swept), status=JobStatus.FAILED, _return_value=RuntimeError(f"{status.run.path.name}: {reason}")
+    )

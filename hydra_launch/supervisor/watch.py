@@ -135,7 +135,7 @@ class Watch:
 
     def _examine_hang(self) -> None:
         assert self._settings.hang_timeout
-        hangs = [hang for report in self._crew.ask("dump", "dumped", 30) for hang in report.get("hangs", [])]
+        hangs = [tuple(hang) for report in self._crew.ask("dump", "dumped", 30) for hang in report.get("hangs", [])]
         absent = [rank for rank in range(self._attempt.ranks) if rank not in self._arrived]
         detail = f"; no rank ran for {spoken(self._settings.hang_timeout)}"
         if absent and self._settings.entry:
