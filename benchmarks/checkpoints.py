@@ -139,6 +139,8 @@ def measure(case, name):
     os.environ |= {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     model = make_model(case, device)
+    # A virtual machine is slow to hand out memory that it has not used lately. This spares all contenders alike.
+    torch.ones(2 * sum(p.numel() for p in model.parameters()))
     with tempfile.TemporaryDirectory() as folder:
         contender, memory = CONTENDERS[name](model, Path(folder), device), process.memory_info().rss
         first, *later = lost(contender, device)
@@ -222,5 +224,8 @@ if __name__ == "__main__":
             continue
         print(f"{CASES[case][0]:,} tensors of {CASES[case][1] * 4:,} bytes, on {devices.pick_device()}", flush=True)
         for name in CONTENDERS:  # each in a process of its own
-            subprocess.run([sys.executable, __file__, "--one", case, name], check=True)
+            output = subprocess.check_output(
+                [sys.executable, __file__, "--one", case, name], stderr=subprocess.STDOUT, text=True
+            )
+            print(*(line for line in output.splitlines() if " loses " in line), flush=True)
         stop_and_restore(case)

@@ -37,6 +37,7 @@ TRAINING = """
 
     if __name__ == "__main__":
         main()
+        os._exit(0)  # gloo sometimes aborts while the interpreter shuts down
 """
 
 PLAIN_SUBMITIT = """

@@ -5,7 +5,7 @@ import statistics
 from harness import scratch_project
 
 TRAINING = """
-    import time, torch, torch.distributed as dist
+    import os, time, torch, torch.distributed as dist
 
     def main(cfg=None):
         if cfg is None:
@@ -31,6 +31,7 @@ TRAINING = """
 
     if __name__ == "__main__":
         main()
+        os._exit(0)  # gloo sometimes aborts while the interpreter shuts down
 """
 
 if __name__ == "__main__":

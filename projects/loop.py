@@ -118,7 +118,8 @@ def learning_rate(cfg: DictConfig, step: int, steps_per_epoch: int) -> float:
 @torch.no_grad()
 def evaluate(model: nn.Module, task: Task, loader: Any) -> dict[str, float]:
     """The mean of each score over all ranks, with every sample counted once."""
-    device, totals = hydra_launch.current().device, {}
+    device = hydra_launch.current().device
+    totals: dict[str, Tensor] = {}
     model.eval()
     for batch in loader:
         for name, values in task.scores(model, [part.to(device) for part in batch]).items():

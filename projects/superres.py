@@ -18,7 +18,9 @@ from projects.loop import Batch, Task, train
 
 def main(cfg: DictConfig) -> dict[str, float]:
     scale = cfg.model.scale
-    sources = image_files(Path(cfg.data.path).expanduser()) if cfg.data.path else range(cfg.data.drawn)
+    sources: Sequence[Path | int] = (
+        image_files(Path(cfg.data.path).expanduser()) if cfg.data.path else range(cfg.data.drawn)
+    )
     size = cfg.data.patch // scale * scale
     train_data = Patches([source for index, source in enumerate(sources) if index % 10], size, scale, augment=True)
     test_data = Patches(sources[::10], size, scale, augment=False)
@@ -51,13 +53,13 @@ def image_files(folder: Path) -> list[Path]:
 
 
 def drawing(number: int) -> Image.Image:
-    """Shapes, lines and figures: the same picture for the same number."""
+    """Shapes and lines: the same picture for the same number."""
     chance = random.Random(number)
     image = Image.new("RGB", (128, 128), tuple(chance.randbytes(3)))
     pen = ImageDraw.Draw(image)
     for _ in range(12):
         x, y, width, height = (chance.randrange(size) for size in (110, 110, 60, 60))
-        chance.choice([pen.ellipse, pen.rectangle])((x, y, x + width, y + height), fill=tuple(chance.randbytes(3)))  # type: ignore[operator]
+        chance.choice([pen.ellipse, pen.rectangle])((x, y, x + width, y + height), fill=tuple(chance.randbytes(3)))
         pen.line([chance.randrange(128) for _ in range(4)], fill=tuple(chance.randbytes(3)), width=chance.randint(2, 4))
     return image.reduce(2)
 

@@ -215,7 +215,7 @@ def test_background_save_holds_exactly_its_step(tmp_path, monkeypatch, device, r
 def test_two_saves_never_overlap(tmp_path):
     saving, writing, release = keeper(tmp_path, state={"x": torch.ones(3)}), threading.Event(), threading.Event()
     saving.write(
-        saving.take({}, copy=True), 1, lambda: writing.set() or release.wait() and {"final": False}, 2, urgent=False
+        saving.take({}, copy=True), 1, lambda: writing.set() or (release.wait() and {"final": False}), 2, urgent=False
     )
     writing.wait()
     second = threading.Thread(target=save, args=(saving, 2, True))

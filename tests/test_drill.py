@@ -3,7 +3,7 @@
 import pytest
 
 FLAWED = """
-    import copy, os, time, torch, hydra_launch
+    import copy, random, time, torch, hydra_launch
 
     def main(cfg):
         run, model = hydra_launch.current(), torch.nn.Linear(2, 1)
@@ -14,7 +14,7 @@ FLAWED = """
         run.track(**{name: value for name, value in state.items() if name != cfg.flaw})
         for epoch in run.epochs(5):
             for _ in run.steps(range(10)):
-                x = torch.rand(2, generator=noise) + (cfg.flaw == "kernel") * int.from_bytes(os.urandom(2), "big") * 1e-7
+                x = torch.rand(2, generator=noise) + (cfg.flaw == "kernel") * random.SystemRandom().random() * 1e-3
                 loss = model(x).square().sum()
                 optimizer.zero_grad()
                 loss.backward()

@@ -1,6 +1,7 @@
 """`run.loader`"""
 
 import random
+from itertools import chain
 
 import numpy as np
 import torch
@@ -36,8 +37,8 @@ def batches(found, sample=0, seed=0):
 @given(st.integers(4, 40), st.integers(4, 9), st.integers(1, 4), st.data())
 def test_each_sample_comes_once_and_alike_on_any_ranks_from_any_batch(size, batch_size, ranks, data):
     whole, shared = (batches(loaders(Augmented(size), batch_size, count)) for count in (1, ranks))
-    assert sorted(sum(whole, [])) == sorted(sum(shared, []))
-    assert sorted(index for index, _ in sum(shared, [])) == list(range(size))
+    assert sorted(chain(*whole)) == sorted(chain(*shared))
+    assert sorted(index for index, _ in chain(*shared)) == list(range(size))
     assert whole[: len(shared) - 1] == shared[:-1]
     skipped = data.draw(st.integers(0, len(shared) - 1))
     dataset = Augmented(size)

@@ -71,12 +71,14 @@ def test_accumulation_changes_only_the_rounding_and_fp16_scales_its_loss(project
         "amp=null,fp16",
         "output_dir=outputs/sweep",
     )
-    whole, half, pieces, _ = (
-        [json.loads(line)["loss"] for line in open(f"{status['dir']}/metrics.jsonl")]
-        for status in sorted(
-            project.statuses("outputs/sweep"), key=lambda s: ("accumulate=3" in s["dir"], "fp16" in s["dir"])
-        )
-    )  # noqa: SIM115
+
+    def losses(point):
+        rows = (project.path / "outputs/sweep" / point / "metrics.jsonl").read_text().splitlines()
+        return [json.loads(row)["loss"] for row in rows]
+
+    whole, pieces, half = (
+        losses(f"amp={amp},optim.accumulate={n}") for amp, n in [("null", 1), ("null", 3), ("fp16", 1)]
+    )
     assert pieces == pytest.approx(whole, rel=1e-3)
     assert half == pytest.approx(whole, rel=0.05) and half != whole
 

@@ -217,6 +217,7 @@ TORCHRUN_STYLE = """
         dist.barrier()
         print(cfg.word, dist.get_rank(), dist.get_world_size(), file=open(f"{cfg.folder}/starts", "a"), flush=True)
         time.sleep(0 if "SLURM_RESTART_COUNT" in os.environ else 1000)
+        dist.destroy_process_group()
 
     main()
 """
@@ -314,6 +315,7 @@ HUGGING_FACE = """
         checkpoint = callbacks[0].checkpoint
     trainer = transformers.Trainer(Net(2, 1), arguments, train_dataset=DATA, callbacks=callbacks)
     trainer.train(resume_from_checkpoint=checkpoint)
+    torch.distributed.destroy_process_group()
 """
 
 

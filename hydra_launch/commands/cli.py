@@ -1,5 +1,7 @@
 """The program behind `launch.py`, `hydra-launch` and `@hydra_launch.main`."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -21,6 +23,9 @@ def main() -> NoReturn:
 
 def run(argv: list[str], app: "App | None" = None) -> int:
     """Returns the exit status: 0 done or submitted, 1 the run failed, 2 the user's mistake, 128+N a signal."""
+    # A command makes many objects and next to no garbage. Looking for it would take a tenth of its time.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     try:
         return _dispatch(argv, app)
     except UsageError as error:

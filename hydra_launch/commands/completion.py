@@ -40,12 +40,7 @@ def _candidates(earlier: list[str], word: str, app: App | None) -> set[str]:
     if "--" in earlier or command not in (None, "drill"):
         return set()  # the shell offers files
     composer = Composer(app or App.default())
-    groups = {
-        group: composer.loader.get_group_options(group)
-        for group in composer.loader.list_groups("")
-        if group not in ("hydra", "slurm")
-    }
-    groups |= {"+slurm": composer.profile_names()}
+    groups = composer.choices()
     if "=" in word:
         return {f"{group}={option} " for group, options in groups.items() for option in options}
     config = plain(composer.compose(parse_overrides([item for item in earlier if "=" in item and "," not in item])))

@@ -126,9 +126,9 @@ def _likely_cause(differences: dict[Piece, int]) -> str:
     untracked = {name: at for (kind, name), at in differences.items() if kind == "untracked"}
     if untracked:
         names = [name for name, at in untracked.items() if at == min(untracked.values())]
-        return f"{', '.join(names)} {'is' if len(names) == 1 else 'are'} not tracked. Add {'it' if len(names) == 1 else 'them'} to run.track(...)."
+        return f"{' and '.join(names)} {'is' if len(names) == 1 else 'are'} not tracked. See run.track."
     if "data" in first:
-        return "the data draws on a private random generator or other state. Track it, or use run.loader and the global generators."
+        return "the data draws on a private random generator or other state. Track it, or use run.loader."
     if first == {"metric"}:
-        return "that metric comes from a running total or a model that is not tracked. Keep totals in a dict given to run.track."
-    return "a step depends on something that is not tracked, such as a counter, a private random generator or a second loader."
+        return "that metric comes from a total or a model that is not tracked. Keep totals in a tracked dict."
+    return "a step depends on something untracked, such as a counter, a private random generator or a second loader."

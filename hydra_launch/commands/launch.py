@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import signal
 import sys
-from importlib.metadata import version
 from pathlib import Path
 
 from hydra._internal.hydra import Hydra
@@ -43,7 +42,7 @@ def launch(app: App | None, argv: list[str]) -> int:
         swept = next(override for override in overrides if override.is_sweep_override())
         key, _, value = str(swept.input_line).partition("=")
         raise UsageError(
-            f"{swept.input_line} is a sweep: add -m. For a list write {key}=[{value}], and for text \"{key}='{value}'\"."
+            f"{swept.input_line} is a sweep: add -m.\nFor a list write {key}=[{value}], for text \"{key}='{value}'\"."
         )
     params = parse_overrides(
         [f"{key!s}={value}" for key, value in (config.hydra.sweeper.get("params") or {}).items()], composer.loader
@@ -111,6 +110,8 @@ def _search(composer: Composer, config: DictConfig, overrides: list[Override], a
 def _describe(args: argparse.Namespace, composer: Composer, overrides: list[Override]) -> int:
     app = composer.app
     if args.version:
+        from importlib.metadata import version
+
         say(f"hydra_launch {version('hydra-launch')}, Hydra {version('hydra-core')}")
     elif args.hydra_help:
         Hydra(app.name, composer.loader).hydra_help(None, usage.launch_parser(), argparse.Namespace(overrides=[]))
@@ -120,14 +121,9 @@ def _describe(args: argparse.Namespace, composer: Composer, overrides: list[Over
     else:
         config = composer.compose(overrides)
         HydraConfig.instance().set_config(config)
-        shown = [key for key in config if (key == "hydra") == (args.cfg == "hydra") or args.cfg == "all"]
+        shown = [str(key) for key in config if (key == "hydra") == (args.cfg == "hydra") or args.cfg == "all"]
         node = OmegaConf.select(config, args.package) if args.package else OmegaConf.masked_copy(config, shown)
         if args.help:
-            groups = {
-                group: composer.loader.get_group_options(group)
-                for group in composer.loader.list_groups("")
-                if group != "hydra"
-            }
-            say(usage.full_help(groups | {"slurm": composer.profile_names()}))
+            say(usage.full_help(composer.choices()))
         print(OmegaConf.to_yaml(node, resolve=args.resolve) if OmegaConf.is_config(node) else node)
     return 0

@@ -24,12 +24,8 @@ def logs(args: argparse.Namespace) -> int:
         raise UsageError(f"--rank {rank} is not among this run's ranks, 0 to {ranks - 1}.")
     paths = [run.rank_log(rank), run.launcher_log]
     # What went wrong before any rank started is in Slurm's own log.
-    if (
-        history.launch
-        and history.launch.submission
-        and status.job_id
-        and not (history.recent and status.error is None or history.outcome)
-    ):
+    unexplained = not history.outcome and (status.error or not history.recent)
+    if unexplained and status.job_id and history.launch and history.launch.submission:
         paths.append(Submission(Path(history.launch.submission)).log(status.job_id))
 
     with Display([run], [Log(path, from_start=True) for path in paths]) as display:

@@ -71,7 +71,7 @@ def _written_for(chosen: Partition, partitions: list[Partition], accounts: dict[
 
     per_node = max(chosen.gpus.values(), default=0)
     qos = sorted({name for names in accounts.values() for name in names if name})
-    settings = [
+    settings: list[tuple[str, object, str]] = [
         ("partition", chosen.name, ""),
         (
             "account",
@@ -101,11 +101,14 @@ def _written_for(chosen: Partition, partitions: list[Partition], accounts: dict[
 def _concerns(profile: Profile, partition: Partition, config: dict[str, str]) -> Iterator[str]:
     kill_wait, name = config["KillWait"].replace("sec", "s"), partition.name
     if partition.is_preemptible and not partition.grace:
-        yield f"{name} gives no notice before preemption. A step and a save must fit in {kill_wait}, or the last periodic checkpoint serves."
+        yield (
+            f"{name} gives no notice before preemption. A step and a save must fit in {kill_wait},"
+            " or the last periodic checkpoint serves."
+        )
     if "CANCEL" in partition.preempt_mode:
         yield f"Preemption on {name} cancels the job. The run continues in a successor, with a new job id."
     if profile.time_limit and profile.time_limit > _limit(partition.max_time):
-        yield f"The time limit, {spoken(profile.time_limit)}, is past {name}'s {partition.max_time}, so the job would wait for ever."
+        yield f"The timeout is past {name}'s limit of {partition.max_time}, so the job would wait for ever."
     if not profile.option("time"):
         default = partition.default_time if partition.default_time != "NONE" else partition.max_time
         yield f"No timeout is set, so each attempt gets {name}'s {default}."

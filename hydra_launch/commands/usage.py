@@ -108,7 +108,6 @@ def command_parser(command: str) -> argparse.ArgumentParser:
 
 def full_help(groups: Mapping[str, Sequence[str]]) -> str:
     commands = "\n".join(f"  {name:9} {purpose}" for name, purpose in COMMANDS.items())
-    choices = "\n".join(
-        f"  {'+' * (group == 'slurm')}{group}={' | '.join(options)}" for group, options in groups.items() if options
-    )
-    return f"{launch_parser().format_help()}\ncommands (each has --help):\n{commands}\n\nconfig groups:\n{choices}\n\nconfig:"
+    choices = "\n".join(f"  {group}={' | '.join(options)}" for group, options in groups.items() if options)
+    sections = [f"commands (each has --help):\n{commands}\n", f"config groups:\n{choices}\n", "config:"]
+    return "\n".join([launch_parser().format_help(), *sections])

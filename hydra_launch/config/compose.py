@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_repository import IConfigRepository
 from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.types import Override
 from hydra.core.utils import JobRuntime, setup_globals
@@ -56,7 +57,7 @@ class Composer:
     def is_choice(self, override: Override) -> bool:
         """Whether an override picks from a config group rather than sets a value."""
         key = override.key_or_group
-        return (key == "slurm" or self._is_group(key)) and not isinstance(override.value(), dict)
+        return ("/" in key or key in self._groups) and not isinstance(override.value(), dict)
 
     def compose(self, overrides: Sequence[Override]) -> DictConfig:
         """The config, with Hydra's own node in it."""
@@ -96,20 +97,36 @@ class Composer:
             return
         name = str(choice.value())
         if name not in self._profiles:
-            if name not in (known := self.profile_names()):
-                raise UsageError(
-                    f"no Slurm profile '{name}'. Found: {', '.join(known)}.\n"
-                    f"Create one with: hydra-launch profile {name}"
-                )
             with _hydra_errors():
-                profile = plain(self._profile_loader.load_configuration(f"slurm/{name}", [], RunMode.RUN))
-            del profile["hydra"]
-            self._profiles[name] = profile
+                self._profiles[name] = self._read_profile(name)
         profile = self._profiles[name]
         config.merge_with(profile | {"slurm": {"nodes": None} | (profile.get("slurm") or {})})
 
     def profile_names(self) -> list[str]:
-        return self._profile_loader.get_group_options("slurm")
+        return self._profile_loader.repository.get_group_options("slurm")
+
+    def choices(self) -> dict[str, list[str]]:
+        """The options of each config group, under the key that picks one."""
+        groups = {
+            group: self._repository.get_group_options(group)
+            for group in self._groups
+            if group not in ("hydra", "slurm")
+        }
+        return groups | {"+slurm": self.profile_names()}
+
+    def _read_profile(self, name: str) -> dict[str, Any]:
+        file = self._profile_loader.repository.load_config(f"slurm/{name}")
+        if file is None:
+            raise UsageError(
+                f"no Slurm profile '{name}'. Found: {', '.join(self.profile_names())}.\n"
+                f"Create one with: hydra-launch profile {name}"
+            )
+        if not OmegaConf.is_dict(file.config):
+            raise UsageError(f"the profile '{name}' must hold keys and values, not a list.")
+        if not (file.defaults_list or file.header["package"]):  # the usual kind, which is not worth composing
+            return {"slurm": plain(file.config)}
+        composed = plain(self._profile_loader.load_configuration(f"slurm/{name}", [], RunMode.RUN))
+        return {key: value for key, value in composed.items() if key != "hydra"}
 
     @cached_property
     def _profile_loader(self) -> ConfigLoaderImpl:
@@ -121,19 +138,14 @@ class Composer:
         )
 
     @cached_property
-    def _groups(self) -> list[str]:
-        return [*self.loader.list_groups(""), "slurm"]
-
-    def _is_group(self, key: str) -> bool:
-        return "/" in key or key in self._groups or key in self._searchpath_groups
+    def _repository(self) -> IConfigRepository:
+        """With the folders that the main config's `hydra.searchpath` adds."""
+        with _hydra_errors():
+            return self.loader._parse_overrides_and_create_caching_repo(self.app.config_name, [])[1]
 
     @cached_property
-    def _searchpath_groups(self) -> list[str]:
-        """The groups that an app's `hydra.searchpath` adds."""
-        if not self.app.entry:
-            return []
-        _, repository = self.loader._parse_overrides_and_create_caching_repo(self.app.config_name, [])
-        return repository.get_group_options("", ObjectType.GROUP)
+    def _groups(self) -> list[str]:
+        return [*self._repository.get_group_options("", ObjectType.GROUP), "slurm"]
 
     def _uses_bundled_config(self) -> bool:
         homes = (Path(folder) for folder in self.app.folders if Path(folder, f"{self.app.config_name}.yaml").exists())

@@ -16,11 +16,10 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from hydra_launch.config import keys
 from hydra_launch.config.compose import Composer, is_option
 from hydra_launch.config.freeze import dotted, freeze, replaced, resolver_calls
 from hydra_launch.config.overrides import apply_overrides, plain, spelled
-from hydra_launch.config.settings import Settings, read_settings
+from hydra_launch.config.settings import Settings, settings_of
 from hydra_launch.errors import UsageError
 
 MAX_POINTS = 10_000
@@ -93,7 +92,7 @@ def _length(override: Override) -> int:
     if isinstance(sweep := override.value(), RangeSweep):
         if not sweep.step:
             raise UsageError(f"{override.input_line} has a step of zero.")
-        return max(0, math.ceil((sweep.stop - sweep.start) / sweep.step))
+        return max(0, math.ceil(((sweep.stop or 0) - (sweep.start or 0)) / sweep.step))
     return sum(1 for _ in _values(override))
 
 
@@ -138,8 +137,6 @@ class _Base:
         # The folder is not known yet, so whatever is computed from it is left for the node.
         config.output_dir = "${oc.env:HYDRA_LAUNCH_RUN_DIR}"
         self.calls = resolver_calls(self.plain | {"output_dir": None, "opts": None})
-        self.settings: dict[tuple[str, ...], Settings] = {}
-        self.launcher_text = str({key: self.plain[key] for key in keys.TOP if key not in ("opts", "script")})
         self.set_values: dict[str, Any] = {}
         self.current: dict[str, Override] = {}
 
@@ -159,7 +156,7 @@ class _Base:
             swept=tuple(str(chosen[i].input_line) for i in swept),
             config=config,
             expressions={dotted(path): calls[path] for path in frozen},
-            settings=self._settings(values),
+            settings=settings_of(config, lambda: self.config),
             output_dir=self.output_dir,
             hydra=self.hydra,
             types=self.types,
@@ -177,7 +174,8 @@ class _Base:
         return self.set_values[line]
 
     def _path(self, key: str) -> list[Any]:
-        path, node = [], self.plain
+        path: list[Any] = []
+        node: Any = self.plain
         for part in key.split("."):
             path.append(part if isinstance(node, dict) and part in node else int(part))
             node = node[path[-1]]
@@ -189,17 +187,6 @@ class _Base:
             for old, new in zip(self.overrides, chosen, strict=True)
         }
         return [renamed.get(option, option) for option in self.plain["opts"]]
-
-    def _settings(self, values: list[Override]) -> Settings:
-        referring = self.launcher_text.count("${") > 2 * bool(self.plain["slurm"])
-        touching = tuple(
-            str(o.input_line)
-            for o in values
-            if referring or o.key_or_group.partition(".")[0] in keys.TOP.keys() - {"seed"}
-        )
-        if touching not in self.settings:
-            self.settings[touching] = read_settings(self.config)
-        return self.settings[touching]
 
 
 def _output_dir(config: DictConfig, sweep: bool) -> str | None:

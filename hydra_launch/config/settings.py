@@ -1,7 +1,8 @@
 """The launcher's part of a config, validated."""
 
 import contextlib
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
@@ -55,6 +56,19 @@ def read_settings(config: DictConfig) -> Settings:
     except OmegaConfBaseException as error:
         raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
     return parse_settings(values | {"script": config.script is not None})
+
+
+_known: dict[str, Settings] = {}
+
+
+def settings_of(values: Mapping[str, Any], config: Callable[[], DictConfig]) -> Settings:
+    """For the many points of a sweep, which mostly share theirs. `values` is the plain form of `config()`."""
+    written = repr([values["script"] is None, *(values[key] for key in keys.TOP if key not in _LATE)])
+    if re.search(r"(?<!\\)\$\{(?!num_gpus\}|num_machines\})", written):  # they may depend on any other key
+        return read_settings(config())
+    if written not in _known:
+        _known[written] = read_settings(config())
+    return _known[written]
 
 
 def _resolved(config: DictConfig, key: str) -> Any:

@@ -47,7 +47,8 @@ def check(settings: Settings) -> None:
     found = len(_gpus_for(settings))
     if (found or settings.device == "cuda") and settings.num_gpus > found:
         raise UsageError(
-            f"num_gpus={settings.num_gpus}, but this machine shows {found}. Lower it, add +slurm=PROFILE, or set launch.device=cpu."
+            f"num_gpus={settings.num_gpus}, but this machine shows {found}.\n"
+            "Lower it, add +slurm=PROFILE, or set launch.device=cpu."
         )
 
 

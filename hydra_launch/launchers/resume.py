@@ -1,6 +1,7 @@
 """Plans the continuation of runs from their folders alone, with or without changes."""
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,7 +14,8 @@ from hydra_launch.config.compose import Composer, complete_profile, is_option, p
 from hydra_launch.config.freeze import dotted, freeze, replaced, resolver_calls
 from hydra_launch.config.overrides import apply_overrides, plain, spelled
 from hydra_launch.config.points import Point
-from hydra_launch.config.settings import read_settings
+from hydra_launch.config.settings import settings_of
+from hydra_launch.config.yaml_files import read_plain
 from hydra_launch.errors import UsageError
 from hydra_launch.launchers.plan import Plan, Planned, continued, differences, evaluation, finished_plan
 from hydra_launch.launchers.status import State, statuses
@@ -37,8 +39,10 @@ def plan_resume(
         if (status.is_live or status.state is State.COMPLETED) and not overrides:
             skipped.append(status)
             continue
-        point = _revised(status.run, composer, overrides)
-        changes = differences(status.run, point)
+        point = _stored(status.run)
+        if overrides:
+            point = _revised(point, composer, overrides)
+        changes = differences(status.run, point) if overrides else {}
         if "eval_only" in changes and point.settings.eval_only:
             if is_sweep:
                 raise UsageError("eval_only takes one run of a sweep at a time.")
@@ -51,8 +55,22 @@ def plan_resume(
         return finished_plan(folder.path, is_sweep, runs, skipped, cwd)
 
 
-def _revised(run: RunFolder, composer: Composer, overrides: Sequence[Override]) -> Point:
-    config, record = run.load_config(), run.record
+def _stored(run: RunFolder) -> Point:
+    config, record = read_plain(run.config), run.record
+    return Point(
+        overrides=tuple(record.overrides),
+        swept=tuple(record.swept),
+        config=config,
+        expressions=record.expressions,
+        settings=settings_of(config, lambda: OmegaConf.create(config)),
+        output_dir=str(run.path),
+        hydra=record.hydra,
+        types=record.types,
+    )
+
+
+def _revised(point: Point, composer: Composer, overrides: Sequence[Override]) -> Point:
+    config = OmegaConf.create(point.config)
     for choice in (override for override in overrides if override.key_or_group == "slurm"):
         # The run keeps its size unless told otherwise, whatever the new profile's default is.
         size = {key: config[key] for key in keys.ALIASES.values()}
@@ -79,18 +97,15 @@ def _revised(run: RunFolder, composer: Composer, overrides: Sequence[Override]) 
         revised = replaced(revised, path, value)
     expressions = {
         key: text
-        for key, text in record.expressions.items()
+        for key, text in point.expressions.items()
         if not any(f"{key}.".startswith(f"{name}.") for name in changed)
     }
-    return Point(
-        overrides=(*record.overrides, *map(spelled, overrides)),
-        swept=tuple(record.swept),
+    return dataclasses.replace(
+        point,
+        overrides=(*point.overrides, *map(spelled, overrides)),
         config=revised,
         expressions=expressions | {dotted(path): calls[path] for path in frozen},
-        settings=read_settings(config),
-        output_dir=str(run.path),
-        hydra=record.hydra,
-        types=record.types,
+        settings=settings_of(revised, lambda: config),
     )
 
 

@@ -47,7 +47,7 @@ class Ending:
     traceback: str = ""
 
     def __str__(self) -> str:
-        where = " on ".join(filter(None, [self.rank is not None and f"rank {self.rank}", self.node]))
+        where = " on ".join(filter(None, [None if self.rank is None else f"rank {self.rank}", self.node]))
         return ": ".join(filter(None, [where, self.cause.value, self.message]))
 
 

@@ -10,7 +10,7 @@ Curve = tuple[list[int], list[float]]
 
 
 def curves(run: RunFolder, points: int) -> dict[str, Curve]:
-    """Rows of each width are thinned apart, so that a rare row, such as an evaluation's, is never lost among the rest."""
+    """Rows of each width are thinned apart, so that a rare one, such as an evaluation's, is never lost."""
     kept: dict[int, list[tuple[int, bytes]]] = defaultdict(list)
     seen: dict[int, int] = defaultdict(int)
     strides: dict[int, int] = defaultdict(lambda: 1)

@@ -74,7 +74,7 @@ class Sources:
         roots = [root for root in dict.fromkeys(roots) if not any(other in root.parents for other in roots)]
         files = {root: _within_limits(root, _source_files(root)) for root in roots}
         # An editable install of the project is on sys.path, and must give way to its copy.
-        visible = (Path(entry).resolve() for entry in (Path.cwd(), *sys.path))
+        visible = (Path(entry).resolve() for entry in (".", *sys.path))
         inside = [path for path in visible if any(map(path.is_relative_to, roots)) and not _is_installed(path)]
         return Sources(files, list(dict.fromkeys([*own, *(path for path in inside if path.is_dir())])))
 

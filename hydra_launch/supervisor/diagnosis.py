@@ -9,7 +9,8 @@ from hydra_launch.training.link import Message
 
 # How a rank fails when it is one of its peers that went.
 _VICTIM = re.compile(
-    r"Connection (closed|reset) by peer|gloo/transport|Dist(Backend|Network|Store)Error|ncclRemoteError|NCCL.*(abort|timeout)"
+    r"Connection (closed|reset) by peer|gloo/transport|Dist(Backend|Network|Store)Error"
+    r"|ncclRemoteError|NCCL.*(abort|timeout)"
 )
 _WAITING = re.compile(r"torch/(distributed|autograd|cuda|nn/parallel)/|hydra_launch/training/")
 _OUT_OF_MEMORY = re.compile(r"MemoryError|out of memory|can't allocate memory")

@@ -42,11 +42,11 @@ class Forkserver:
         path = [entry for entry in sys.path[1:] if entry] + [str(PACKAGE.parent)]
         if Path(sys.path[0]).resolve() == PACKAGE.parent:
             path.insert(0, path.pop())
-        program = f"import sys; sys.path[:] = {path!r}; from {__name__} import main; main({theirs.fileno()}, {self.preload!r})"
+        call = f"from {__name__} import main; main({theirs.fileno()}, {self.preload!r})"
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
             self._process = subprocess.Popen(
-                [sys.executable, "-u", "-c", program],
+                [sys.executable, "-u", "-c", f"import sys; sys.path[:] = {path!r}; {call}"],
                 env={**os.environ, **environment, _MARK: self._mark},
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C is for the supervisor alone
@@ -124,7 +124,7 @@ def _serve(supervisor: socket.socket) -> tuple[Message, list[int]]:
             supervisor.sendall(json.dumps({"kind": kind, **fields}).encode() + b"\n")
 
     while True:
-        ready, _, _ = select.select([supervisor, wakeup], [], [])
+        ready, _, _ = select.select([supervisor.fileno(), wakeup], [], [])
         if wakeup in ready:
             os.read(wakeup, 4096)
             with contextlib.suppress(ChildProcessError):

@@ -43,7 +43,7 @@ class Place:
 
 
 def listen(host: str, port: int = 0) -> socket.socket:
-    """Listens on loopback if that is the host, and otherwise everywhere. A port that is taken gives way to a free one."""
+    """Listens on loopback if that is the host, and else everywhere. A port that is taken gives way to a free one."""
     try:
         return socket.create_server((host if host == LOOPBACK else "", port), backlog=4096)
     except OSError:

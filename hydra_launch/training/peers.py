@@ -15,6 +15,8 @@ class Peers:
 
     def __init__(self, name: str, rank: int, world_size: int) -> None:
         self.rank, self.world_size = rank, world_size
+        # Held so that gloo's thread is never the one to free a tensor, which aborts a process that is exiting.
+        self._work: Any = None
         if world_size > 1:
             store = dist.PrefixStore(f"hydra_launch/{name}", dist.distributed_c10d._get_default_store())
             self._group: Any = dist.ProcessGroupGloo(store, rank, world_size, PATIENCE)
@@ -24,7 +26,7 @@ class Peers:
         if self.world_size == 1:
             return lambda: list(numbers)
         ballot = torch.tensor(numbers, dtype=torch.int64, device="cpu")
-        work = self._group.allreduce(ballot, dist.ReduceOp.MAX)
+        work = self._work = self._group.allreduce(ballot, dist.ReduceOp.MAX)
 
         def result() -> list[int]:
             work.wait()
@@ -43,5 +45,6 @@ class Peers:
         (size,) = self.start_vote(len(data))()
         ours = torch.frombuffer(bytearray(data.ljust(size)), dtype=torch.uint8)
         everyones = [torch.empty_like(ours) for _ in range(self.world_size)]
-        self._group.allgather([everyones], [ours]).wait()
+        self._work = self._group.allgather([everyones], [ours])
+        self._work.wait()
         return [json.loads(theirs.numpy().tobytes()) for theirs in everyones]

@@ -108,12 +108,11 @@ class Run:
             raise UsageError("eval_only has no weights to evaluate. Give launch.init_from, or the output_dir of a run.")
         if self._settings.eval_only and keeper.seed and keeper.seed.checkpoint:
             loop.step = keeper.seed.checkpoint.step
-        if self.rank == 0:
-            if resumed := keeper.resumed:
-                print(f"Resuming from step {resumed.step} ({resumed.path}).")
-            self._metrics.open(
-                resumed and resumed.step, resumed.manifest["metrics_bytes"] if resumed else 0, loop.report
-            )
+        if self.rank == 0 and keeper.resumed:
+            print(f"Resuming from step {keeper.resumed.step} ({keeper.resumed.path}).")
+            self._metrics.open(keeper.resumed.step, keeper.resumed.manifest["metrics_bytes"], loop.report)
+        elif self.rank == 0:
+            self._metrics.open(None, 0, loop.report)
         tracing.attach(loop, keeper, self._context.folder, self.device)
         return loop
 

@@ -108,4 +108,4 @@ def _add_shard(share: Share, key: str, tensor: DTensor) -> None:
     first_copy = not any(index for placement, index in place if placement.is_replicate())
     share.shards[key] = {"shape": list(tensor.shape), "offset": offset_of(tensor) if first_copy else None}
     if first_copy:
-        share.tensors[key] = tensor.detach().to_local()
+        share.tensors[key] = tensor.to_local().detach()

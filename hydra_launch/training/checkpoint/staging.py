@@ -4,6 +4,7 @@ import contextlib
 import json
 import mmap
 import struct
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -16,10 +17,22 @@ from hydra_launch.training.checkpoint import memory
 _CHUNK = 16 * 2**20
 
 _DTYPES = {
-    **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.bool: "BOOL"},
-    **{torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.complex64: "C64"},
-    **{torch.uint64: "U64", torch.uint32: "U32", torch.uint16: "U16", torch.uint8: "U8"},
-    **{torch.float8_e4m3fn: "F8_E4M3", torch.float8_e5m2: "F8_E5M2"},
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.bool: "BOOL",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.complex64: "C64",
+    torch.uint64: "U64",
+    torch.uint32: "U32",
+    torch.uint16: "U16",
+    torch.uint8: "U8",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
 }
 
 Layout = list[tuple[str, torch.dtype, torch.Size]]
@@ -53,6 +66,7 @@ class Stage:
 
     def __init__(self) -> None:
         self._buffers: dict[bool, _HostBuffer] = {}
+        self.seconds_allocating = 0.0
 
     def stage(self, tensors: Mapping[str, torch.Tensor], copy: bool) -> Staged:
         """Without `copy`, or without room for one, the result refers to the live tensors."""
@@ -84,7 +98,9 @@ class Stage:
                 del buffer
                 if not memory.host_has_room(size):
                     return None
+                began = time.monotonic()
                 buffer = self._buffers[first.is_cuda] = _HostBuffer(size, pinned=first.is_cuda)
+                self.seconds_allocating += time.monotonic() - began
             flat, views = buffer.flat[:size], buffer.views(layout)
         torch._foreach_copy_(views, tensors, non_blocking=True)
         return flat
@@ -99,6 +115,7 @@ class _HostBuffer:
             with contextlib.suppress(AttributeError, OSError):
                 pages.madvise(getattr(mmap, advice))
         self.flat = torch.frombuffer(pages, dtype=torch.uint8)
+        self.flat[:: mmap.PAGESIZE] = 0
         if pinned:  # torch's own allocator would round up to a power of two
             torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(self.flat.data_ptr(), self.capacity, 0))
         self._layout: Layout = []

@@ -122,7 +122,7 @@ class Restorer:
             keys = (self.value(key) for key, _ in content)
             items = {key: self._put(live.get(key), child) for key, (_, child) in zip(keys, content, strict=True)}
             live.clear()
-            (collections.OrderedDict.update if tag == "OrderedDict" else dict.update)(live, items)  # type: ignore[arg-type]
+            (collections.OrderedDict.update if tag == "OrderedDict" else dict.update)(live, items)
         elif isinstance(node, list) and type(live) is list:
             live[:] = [self._put(live[index] if index < len(live) else None, child) for index, child in enumerate(node)]
         elif tag == "tuple" and type(live) is tuple and len(live) == len(content):

@@ -31,7 +31,7 @@ _TEXTS: dict[str, Callable[[str], Any]] = {
     "device": torch.device,
     "dtype": lambda name: getattr(torch, name),
 }
-_NAMES = {kind: name for name, kind in (_SEQUENCES | _MAPPINGS).items()}
+_NAMES: dict[type, str] = {kind: name for name, kind in (_SEQUENCES | _MAPPINGS).items()}
 
 
 class Encoder:
@@ -168,7 +168,7 @@ def _find_class(name: str) -> Any:
 
 
 def _fields(value: Any) -> list[tuple[str, Any]]:
-    names = value._fields if isinstance(value, tuple) else [field.name for field in dataclasses.fields(value)]
+    names = [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else value._fields
     return [(name, getattr(value, name)) for name in names]
 
 

@@ -69,7 +69,7 @@ def _read_file(path: Path) -> dict[str, Any]:
         content = safetensors.torch.load_file(path) if is_safetensors else torch.load(path, "cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError, safetensors.SafetensorError) as error:
         raise UsageError(
-            f"{path} is not a file of plain weights, and pickled code is never run. Save the model's state_dict() alone."
+            f"{path} is not a file of plain weights, and pickled code is never run. Save a state_dict() alone."
         ) from error
     for key in ("model", "state_dict", "model_state_dict"):
         if isinstance(content, dict) and isinstance(content.get(key), dict):

@@ -56,12 +56,13 @@ class Writer:
         self.wait()
         if self._failure and self._failures > _TOLERATED_FAILURES:
             raise self._failure
-        began = time.monotonic()
+        began = time.monotonic() - self._stage.seconds_allocating
         share = share_of(state, replicated, self._peers)
         staged = self._stage.stage(share.tensors, copy)
         share.tensors = {}
         self.total_stall += time.monotonic() - asked
-        return Snapshot(share, staged, time.time(), time.monotonic() - began)
+        # What later saves will cost, which have their buffers already.
+        return Snapshot(share, staged, time.time(), time.monotonic() - self._stage.seconds_allocating - began)
 
     def write(
         self, snapshot: Snapshot, path: Path, facts: Callable[[], dict[str, Any]], keep: int, urgent: bool
@@ -82,7 +83,7 @@ class Writer:
         began = time.monotonic()
         try:
             files = self._together(lambda: self._write_share(snapshot, checkpoints.draft_of(path)))
-            self._together(lambda: self._peers.rank or self._commit(snapshot, path, files, facts(), keep, began))
+            self._together(lambda: self._commit(snapshot, path, files, facts, keep, began))
             self._failure, self._failures = None, 0
         except Exception as error:
             self._failure, self._failures = error, self._failures + 1
@@ -117,15 +118,17 @@ class Writer:
         snapshot: Snapshot,
         path: Path,
         files: list[dict[str, str]],
-        facts: dict[str, Any],
+        facts: Callable[[], dict[str, Any]],
         keep: int,
         began: float,
     ) -> None:
+        if self._peers.rank:
+            return
         manifest = {
             "format": FORMAT,
             "step": checkpoints.step_of(path),
             "world_size": self._peers.world_size,
-            **facts,
+            **facts(),
             "files": {name: checksum for ranks in files for name, checksum in ranks.items()},
             "owners": snapshot.share.owners,
         }
