@@ -99,10 +99,11 @@ def obstacle():
     return None
 
 
-def install():
-    if not all(map(shutil.which, PROGRAMS)):
+def install(*more):
+    """Where it can, installs Slurm and further programs that share their package's name."""
+    if not os.geteuid() and shutil.which("apt-get") and not all(map(shutil.which, [*PROGRAMS, *more])):
         environment = os.environ | {"DEBIAN_FRONTEND": "noninteractive"}
-        for command in (["update"], ["install", "-y", "--no-install-recommends", *PACKAGES]):
+        for command in (["update"], ["install", "-y", "--no-install-recommends", *PACKAGES, *more]):
             subprocess.run(["apt-get", "-qq", *command], check=True, env=environment, stdout=sys.stderr)
 
 
@@ -326,11 +327,11 @@ class Lab:
 
 
 if __name__ == "__main__":
-    action = sys.argv[1] if len(sys.argv) == 2 else None
+    action = sys.argv[1] if sys.argv[1:] else None
     if action not in ("install", "up", "down"):
         sys.exit(__doc__)
-    if action != "down" and not os.geteuid() and shutil.which("apt-get"):
-        install()
+    if action != "down":
+        install(*sys.argv[2:])
     if action != "install" and obstacle():
         sys.exit(obstacle())
     if action == "up":

@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test lint
+
+run: .venv/.installed
+	$(BIN)/python launch.py
+
+# As root on Debian or Ubuntu, this also installs Slurm and Chromium. Elsewhere the tests that need them skip.
+# Most tests wait on a cluster, so there are more test processes than cores.
+test: .venv/.installed-dev
+	$(BIN)/python tests/lab.py install chromium
+	$(BIN)/pytest -n 5 --dist worksteal
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv/pyvenv.cfg:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml | .venv/pyvenv.cfg
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/.installed-dev: pyproject.toml | .venv/pyvenv.cfg
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@ .venv/.installed
