@@ -291,6 +291,7 @@ def test_folder_names_are_short_safe_and_distinct(sets):
         (["num_machines=2"], "dist_url=tcp://HOST:PORT"),
         (["launch.init_from=nowhere"], "is not a run, a checkpoint or a file"),
         (["config_file=nowhere.yaml"], "does not exist"),
+        (["launch.env.KEY=${oc.env:NO_SUCH}"], "launch.env.KEY: "),
         (["stauts"], "Did you mean 'status'?"),
         (["status", "nowhere"], "neither a folder nor a job id"),
         (["--wiat"], "unrecognized arguments"),

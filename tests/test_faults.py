@@ -137,6 +137,19 @@ def test_work_in_a_child_process_is_no_hang(project):
     assert project.status()["endings"] == ["completed"]
 
 
+def test_slow_import_of_torch_is_no_hang(project):
+    project.write(
+        "site/sitecustomize.py",
+        """
+        import sys, time
+        if "forkserver" in " ".join(sys.orig_argv):
+            time.sleep(6)
+        """,
+    )
+    project.train("launch.hang_timeout=3s", PYTHONPATH=str(project.path / "site"))
+    assert project.status()["endings"] == ["completed"]
+
+
 def test_ranks_that_never_arrive_are_named(project):
     output = project.train(
         "num_gpus=3", "launch.hang_timeout=3s", "launch.max_restarts=0", CUES="hang@import:2", status=1

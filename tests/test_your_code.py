@@ -193,6 +193,25 @@ def test_hydra_app_with_yaml_sweeps_locally(project):
     ]
 
 
+def test_hydra_app_whose_dataclass_is_made_in_a_function(project):
+    project.write(
+        "app.py",
+        """
+        import dataclasses, hydra_launch
+        from hydra.core.config_store import ConfigStore
+
+        ConfigStore.instance().store("made", dataclasses.make_dataclass("Made", [("lr", float, 0.1)]))
+
+        @hydra_launch.main(config_name="made")
+        def main(cfg):
+            return cfg.lr
+
+        main()
+        """,
+    )
+    assert "Result: 2.0" in project.python("app.py", "lr=2")
+
+
 def test_detectron2_style_main_runs_as_an_entry(project):
     project.write("configs/model.py", "train = dict(max_iter=1)")
     project.write(

@@ -38,7 +38,7 @@ def drill(argv: list[str], app: App | None) -> int:
     if any(override.is_sweep_override() for override in overrides):
         raise UsageError("a drill takes one run, not a sweep.")
     (point,) = expand(composer, [*overrides, *parse_overrides(_ON_THIS_MACHINE)])
-    local.check(point.settings)
+    local.check(point)
     with tempfile.TemporaryDirectory(prefix="hydra-launch-drill-") as scratch:
         try:
             return _drill(point, Path(scratch), options.seconds)

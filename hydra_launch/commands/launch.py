@@ -79,7 +79,7 @@ def _start(points: list[Point], is_sweep: bool, args: argparse.Namespace) -> int
     if is_sweep and any(point.settings.meeting_point for point in points):
         raise UsageError("a sweep over several machines needs +slurm=PROFILE.")
     if settings.meeting_point and settings.machine_rank and not args.dry_run:
-        local.check(settings)
+        local.check(points[0])
         say(f"Machine {settings.machine_rank} is joining the run that machine 0 leads, which shows its output.")
         return {Move.FINISH: 0, Move.STOP: 128 + signal.SIGTERM}.get(local.join(points[0]), 1)  # type: ignore[arg-type]
     planned = plan(points, is_sweep, new_code=args.new_code)

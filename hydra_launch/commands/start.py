@@ -32,7 +32,7 @@ def start(plan: Plan, wait: bool) -> int:
     _say_skipped(plan)
     here = [planned for planned in plan.runs if not planned.point.settings.profile]
     for planned in here:
-        local.check(planned.point.settings)
+        local.check(planned.point)
     batches = cluster.batches(plan)
     # A lone job in a new folder needs no rehearsal: if it is refused, the folder is removed again.
     if len(batches) > 1 or plan.root.exists():

@@ -4,9 +4,11 @@ Hydra needs tens of milliseconds to compose a config. So it is asked once for ea
 config, and plain values are then set on the result.
 """
 
+import contextlib
 import dataclasses
 import itertools
 import math
+import pkgutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,12 +16,11 @@ from typing import Any
 from hydra.core.override_parser.types import Override, OverrideType, RangeSweep, ValueType
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
 from hydra_launch.config.compose import Composer, is_option
 from hydra_launch.config.freeze import dotted, freeze, replaced, resolver_calls
 from hydra_launch.config.overrides import apply_overrides, plain, spelled
-from hydra_launch.config.settings import Settings, settings_of
+from hydra_launch.config.settings import Settings, resolving, settings_of
 from hydra_launch.errors import UsageError
 
 MAX_POINTS = 10_000
@@ -193,13 +194,11 @@ def _output_dir(config: DictConfig, sweep: bool) -> str | None:
     """The folder that the user named, with `output_dir` or in Hydra's way."""
     written = plain(config)
     hydra_key = "sweep" if sweep else "run"
-    try:
+    with resolving():
         if written["output_dir"] and "${hydra:" not in str(written["output_dir"]):
             return str(config.output_dir)
         if not written["hydra"][hydra_key]["dir"].endswith(_HYDRA_DEFAULT_DIRS):
             return str(config.hydra[hydra_key].dir)
-    except OmegaConfBaseException as error:
-        raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
     return None
 
 
@@ -212,9 +211,12 @@ def _hydra_node(hydra: dict[str, Any]) -> dict[str, Any]:
 
 
 def _types(config: DictConfig, prefix: str = "") -> Iterator[tuple[str, str]]:
-    kind = OmegaConf.get_type(config)
-    if kind is not None and kind is not dict:
-        yield prefix.rstrip("."), f"{kind.__module__}:{kind.__qualname__}"
+    """A class made inside a function has no name by which a rank could find it, so its node arrives untyped."""
+    if (kind := OmegaConf.get_type(config)) and kind is not dict:
+        name = f"{kind.__module__}:{kind.__qualname__}"
+        with contextlib.suppress(ValueError, AttributeError, ImportError):
+            if pkgutil.resolve_name(name) is kind:
+                yield prefix.rstrip("."), name
     for key, value in config.items_ex(resolve=False):
         if isinstance(value, DictConfig) and key != "hydra":
             yield from _types(value, f"{prefix}{key!s}.")

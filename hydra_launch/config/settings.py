@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
@@ -50,12 +50,23 @@ class Settings:
 _LATE = {"script", "opts", "output_dir", "config_file", "resume", "seed", "launch.env", "launch.init_from"}
 
 
-def read_settings(config: DictConfig) -> Settings:
+@contextlib.contextmanager
+def resolving() -> Iterator[None]:
     try:
-        values = {key: _resolved(config, key) for key in keys.TOP if key not in _LATE}
+        yield
     except OmegaConfBaseException as error:
         raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+
+
+def read_settings(config: DictConfig) -> Settings:
+    with resolving():
+        values = {key: _resolved(config, key) for key in keys.TOP if key not in _LATE}
     return parse_settings(values | {"script": config.script is not None})
+
+
+def read_environment(config: DictConfig) -> dict[str, str]:
+    with resolving():
+        return {str(name): str(value) for name, value in config.launch.env.items() if value is not None}
 
 
 _known: dict[str, Settings] = {}

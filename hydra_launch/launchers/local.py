@@ -16,7 +16,7 @@ from pathlib import Path
 from omegaconf import DictConfig, OmegaConf
 
 from hydra_launch.config.points import Point
-from hydra_launch.config.settings import Settings
+from hydra_launch.config.settings import Settings, read_environment
 from hydra_launch.errors import UsageError
 from hydra_launch.launchers.plan import Planned
 from hydra_launch.runs.attempt import Move
@@ -43,7 +43,10 @@ def _gpus_for(settings: Settings) -> list[str]:
     return [] if settings.device == "cpu" else visible_gpus()
 
 
-def check(settings: Settings) -> None:
+def check(point: Point) -> None:
+    settings = point.settings
+    if point.config["launch"]["env"]:
+        read_environment(OmegaConf.create(point.config))
     found = len(_gpus_for(settings))
     if (found or settings.device == "cuda") and settings.num_gpus > found:
         raise UsageError(

@@ -50,6 +50,7 @@ class Ranks:
         self._ranks: dict[int, _Rank] = {}
         self._oom_kills = 0
         self._clearing = False
+        self._forked_by = 0.0
 
     def attach(self, post: Callable[[Message], None], report: Callable[[Message], None]) -> None:
         self._post, self._report = post, report
@@ -91,12 +92,13 @@ class Ranks:
                     self._server.clear()
 
     def tick(self) -> None:
-        """A script has no probe inside it, so its log's growth is its sign of life."""
-        for rank in self._ranks.values():
-            if self._settings.entry is None and self._settings.hang_timeout:
-                rank.log_size, before = rank.log.stat().st_size, rank.log_size
-                if rank.log_size != before:
-                    self._report({"kind": "alive"})
+        """Speaks for ranks that have no probe: one that waits for the forkserver's imports, and a script."""
+        for rank in self._ranks.values() if self._settings.hang_timeout else ():
+            before = rank.log_size
+            if self._settings.entry is None:
+                rank.log_size = rank.log.stat().st_size
+            if rank.log_size != before or (not rank.pid and time.monotonic() < self._forked_by):
+                self._report({"kind": "alive"})
 
     @property
     def step(self) -> int | None:
@@ -104,6 +106,7 @@ class Ranks:
 
     def _start(self, order: Message) -> None:
         self._oom_kills = diagnosis.oom_kills()
+        self._forked_by = time.monotonic() + self._settings.start_timeout
         if listener := order.get("listener") if self._place.index == 0 else None:
             lazy = self._settings.entry is None and self._settings.world_size == 1
             store = {"kind": "fork", "module": "hydra_launch.supervisor.store", "port": order["port"], "lazy": lazy}

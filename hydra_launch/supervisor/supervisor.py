@@ -10,7 +10,7 @@ import traceback
 
 from omegaconf import DictConfig
 
-from hydra_launch.config.settings import Settings
+from hydra_launch.config.settings import Settings, read_environment
 from hydra_launch.runs.attempt import Move
 from hydra_launch.supervisor.forkserver import Forkserver
 from hydra_launch.supervisor.leader import Leader
@@ -85,7 +85,7 @@ class Forkservers:
         """`cores` is each rank's share."""
         # Read when torch loads, so it is too late to set these in a rank.
         environment = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, cores)))}
-        environment |= {str(name): str(value) for name, value in config.launch.env.items() if value is not None}
+        environment |= read_environment(config)
         preload = ("hydra_launch.supervisor.worker", *(_PRELOAD if settings.entry else ()))
         server = self._server
         if not (server and server.is_alive and (server.environment, server.preload) == (environment, preload)):

@@ -96,6 +96,8 @@ class Tree:
         if self._server:
             self._server.close()
             self._address.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):  # the last to close takes the folder along
+                self._place.addresses.rmdir()
 
     def _connect(self, parent: int, deadline: float, keep_trying: Callable[[], bool]) -> Connection:
         pause, name = 0.02, f"{parent}.json"

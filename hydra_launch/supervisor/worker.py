@@ -33,6 +33,8 @@ def main(task: Message, pipe: int, page: int, log: int) -> None:
     with contextlib.suppress(ValueError, OSError):  # gloo needs a socket for each peer
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     os.environ[link.VARIABLE] = f"{pipe},{page},{os.fstat(page).st_ino}"
+    if link.link().page.must_stop:  # the supervisor's TERM may have come while it was still ignored
+        signal.raise_signal(signal.SIGTERM)
 
     run = RunFolder(Path(task["run"]))
     os.chdir(run.record.cwd)

@@ -141,9 +141,10 @@ def current() -> Run:
     global _run
     if _run is None:
         shield_children()
+        own_group = not dist.is_initialized()
         _run = Run(context.current())
         if context.of_entry is None:
-            atexit.register(_finish_script, _run, os.getpid())
+            atexit.register(_finish_script, _run, os.getpid(), own_group)
     return _run
 
 
@@ -158,7 +159,9 @@ def salvage() -> None:
         _run._keeper.writer.wait(timeout=10)
 
 
-def _finish_script(run: Run, pid: int) -> None:
+def _finish_script(run: Run, pid: int, own_group: bool) -> None:
     failed = hasattr(sys, "last_value")
     if os.getpid() == pid and not failed and (not run._has_begun or run._loop.ran_out):
         run._finish()
+        if own_group and dist.is_initialized():  # left to the interpreter's exit, gloo may abort the process
+            dist.destroy_process_group()
