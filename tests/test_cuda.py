@@ -8,7 +8,11 @@ from hydra_launch.training.metrics import Metrics
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
-ON_GPUS = ["launch.device=cuda", f"num_gpus={min(torch.cuda.device_count(), 2)}", "launch.env.CUBLAS_WORKSPACE_CONFIG=':4096:8'"]
+ON_GPUS = [
+    "launch.device=cuda",
+    f"num_gpus={min(torch.cuda.device_count(), 2)}",
+    "launch.env.CUBLAS_WORKSPACE_CONFIG=':4096:8'",
+]
 
 
 def test_resume_on_gpus_is_exact(project):

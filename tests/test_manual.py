@@ -25,16 +25,12 @@ def test_commands_work(cluster, page):
     # The cluster's GPUs are placeholders. `make` is what CI itself runs.
     cluster.write(".config/hydra-launch/slurm/mycluster.yaml", "# @package _global_\nlaunch: {device: cpu}\nslurm: {}")
     shutil.copy(REPOSITORY / "launch.py", cluster.path)
+    cluster.write("example.py", blocks("README.md", "python")[0])
     scripts = [block for block in blocks(page, "sh") if not block.startswith("make")]
     assert scripts
     for script in scripts:
         cluster("-ec", script, program=["bash"], PATH=f"{os.path.dirname(sys.executable)}:{cluster.env['PATH']}")
     assert {status["state"] for status in cluster.statuses()} <= {"completed"}
-
-
-def test_example_loop_resumes_exactly(project):
-    project.write("example.py", blocks("README.md", "python")[0])
-    assert "PASSED" in project("drill", "entry=example:main", "+lr=0.01", "num_gpus=2")
 
 
 def test_example_profile_is_accepted(project):
@@ -72,4 +68,6 @@ def test_links_lead_somewhere(page):
         file = folder / (target or page)
         assert file.exists(), target
         headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE) if anchor else []
-        assert not anchor or anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], anchor
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], (
+            anchor
+        )
