@@ -20,7 +20,7 @@ class Guest:
         stopping.shield_children()
 
     def begin(self, step: int, rank: int, world_size: int) -> None:
-        self.peers = Peers("votes", rank, world_size)
+        self.peers = Peers(rank, world_size)
         self.cadence = Cadence(
             self.settings.checkpoint_every, self.peers, link().page, lambda: auto_interval(self._stall, 0)
         )
@@ -44,7 +44,7 @@ class Guest:
                     "stop_seconds": 2 * (self.cadence.longest_gap + self._stall),
                 },
             )
-        self.cadence.saved()
         if self.cadence.stopping:
             self.peers.any(True)  # nobody leaves while rank 0 still writes
             raise stopping.stop()
+        self.cadence.saved()

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.basecontainer import BaseContainer
 from omegaconf.errors import OmegaConfBaseException
 
@@ -84,6 +84,17 @@ def freeze(config: DictConfig, calls: dict[KeyPath, str]) -> dict[KeyPath, Any]:
     for path, text in calls.items():
         _assign(config, path, text)
     return frozen
+
+
+def without_secrets(config: DictConfig | ListConfig) -> Any:
+    """A plain copy with every value resolved, except those that read the environment."""
+    copy: Any = OmegaConf.to_container(config)
+    with _without("oc.env"):
+        for key in copy if isinstance(copy, dict) else range(len(copy)):
+            with contextlib.suppress(OmegaConfBaseException):
+                value = config[key]
+                copy[key] = without_secrets(value) if OmegaConf.is_config(value) else escaped(value)
+    return copy
 
 
 def _freeze_text(config: DictConfig, path: KeyPath, text: str) -> Any:

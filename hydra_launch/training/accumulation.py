@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 _FIRST_WINDOW = 1024  # steps that an optimizer may take over its first update
@@ -31,8 +32,10 @@ class Accumulation:
         updated = {
             id(p) for optimizer, rhythm in self._rhythms.items() if not rhythm.idle for p in _parameters(optimizer)
         }
+        # FSDP keeps the gradients that it has not yet exchanged out of sight.
         return any(
-            parameter.grad is not None and id(parameter) not in updated
+            (parameter.grad is not None and id(parameter) not in updated)
+            or (isinstance(parameter, DTensor) and not updated)
             for optimizer, rhythm in self._rhythms.items()
             # One that has fallen silent for long has been retired, and its gradients will never be used.
             if 0 < rhythm.idle <= (max(64, 8 * rhythm.window) if rhythm.window else _FIRST_WINDOW)

@@ -42,9 +42,8 @@ class Cadence:
         return self.due or self.stopping
 
     def saved(self) -> None:
-        if self._pending:  # it was cast before this save
-            self._pending()
-        self._pending, self.due, self._saved_at = None, False, time.monotonic()
+        self._count(self._pending)  # cast before this save, so all of it holds but that one is due
+        self.due, self._saved_at = False, time.monotonic()
 
     def _vote(self) -> None:
         now = time.monotonic()

@@ -44,4 +44,5 @@ def current() -> Context:
 
 def seed_of(config: DictConfig) -> int:
     seed = OmegaConf.select(config, "seed", throw_on_resolution_failure=False)
-    return seed if isinstance(seed, int) else 0  # an app's own `seed` may be anything
+    # An app's own `seed` may be anything, and one from the environment is text.
+    return int(seed) if isinstance(seed, int) or str(seed).isdecimal() else 0

@@ -21,7 +21,8 @@ def _wrappers(module: nn.Module) -> Iterator[DistributedDataParallel]:
 def replicated_parameters(module: nn.Module) -> set[int]:
     """The ids of the parameters that DDP keeps equal on all ranks. A communication hook may let them drift."""
     plain = (ddp for ddp in _wrappers(module) if not ddp._comm_hooks and not ddp.parameters_to_ignore)
-    return {id(parameter) for ddp in plain for parameter in ddp.parameters()}
+    everywhere = (ddp for ddp in plain if ddp.process_group.size() == torch.distributed.get_world_size())
+    return {id(parameter) for ddp in everywhere for parameter in ddp.parameters()}
 
 
 def settle_buckets(module: nn.Module) -> None:

@@ -19,6 +19,12 @@ def pick_device() -> torch.device:
     return device
 
 
+def wait_for(event: torch.cuda.Event) -> None:
+    """For background threads. Each begins on GPU 0, where it would open a context of several hundred megabytes."""
+    torch.cuda.set_device(event.device)
+    event.synchronize()
+
+
 def join_process_group(device: torch.device, url: str = "env://") -> None:
     if dist.is_initialized():
         return

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
 from hydra_launch.training import rng
 from hydra_launch.training.loader import Loader
@@ -24,11 +25,10 @@ class Feed:
 
     def open(self, offset: int, saved: dict[str, Any] | None) -> tuple[Iterator[Any], int]:
         """An iterator, and how many of its items must be passed over to reach `offset`."""
-        if saved and "global" in saved:
-            rng.set_state(saved["global"], self._device)
-            for generator, state in zip(self._generators, saved["private"], strict=False):
-                rng.restore(generator, state)
-        self._start = {"global": rng.get_state(self._device), "private": list(map(rng.state_of, self._generators))}
+        self._start = saved if saved and "global" in saved else rng.capture(self._device, self._generators)
+        if isinstance(self.source, DataLoader) and self.source.persistent_workers and self.source._iterator is None:
+            iter(self.source)  # the pass that starts the workers draws one more random number than the others
+        rng.rewind(self._start, self._device, self._generators)
         return iter(self.source), offset
 
     def state(self, offset: int) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Keeps a run's tracked state: restores it from the newest whole checkpoint, and saves it into new ones."""
 
 import math
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -31,21 +32,25 @@ class Keeper:
         self, run: RunFolder, rank: int, world_size: int, device: torch.device, init_from: Path | None, eval_only: bool
     ) -> None:
         self._run = run
-        self.peers = Peers("votes", rank, world_size)
-        self.writer = Writer(Peers("saves", rank, world_size))
+        self.peers = Peers(rank, world_size)
+        self.writer = Writer(Peers(rank, world_size))
         self.accumulation = Accumulation()
         self.state: dict[str, Any] = {}
         self._replicated: set[int] = set()
         self.resumed = newest_whole(checkpoints.saved(run.checkpoints), self.peers, device, self._may_resume_from)
         self._unrestored = set(self.resumed.trees) - {CURSOR} if self.resumed else set()
         self._arrived = self.resumed is None
+        self._best: float = (self.cursor() or {}).get("best", math.nan)
+        self._groups: dict[Optimizer, int] = {}
         self.seed = Seed(init_from, self.peers, device, eval_only) if init_from and not self.resumed else None
 
     def _may_resume_from(self, manifest: dict[str, Any]) -> bool:
         """The state after the loop serves only to extend a finished run. Code that follows the loop may count on
         the loop having run."""
-        if not manifest["final"] or not self._run.exists():
+        if not manifest["final"]:
             return True
+        if not self._run.exists():  # no supervisor saw whether it was `sys.exit` that left the loop, in mid-step
+            return bool(manifest["ran_out"])
         return any(a.move is Move.FINISH and a.saved_step == manifest["step"] for a in History.of(self._run).attempts)
 
     def track(self, state: dict[str, Any]) -> None:
@@ -59,10 +64,15 @@ class Keeper:
                     self._replicated |= ddp.replicated_parameters(part)
                 elif isinstance(part, Optimizer):
                     self.accumulation.watch(part)
+                    self._groups[part] = len(part.param_groups)
         self.state |= state
         if self.seed:
             self.seed.fill(state)
+        # Until the run has arrived, what its code draws must be what it drew the first time.
+        early = [] if self._arrived else [(found, rng.state_of(found)) for found in self.generators]
         self._restore([name for name in state if name in self._unrestored or not self._arrived])
+        for generator, before in early:
+            rng.restore(generator, before)
 
     @property
     def generators(self) -> list[Any]:
@@ -74,8 +84,8 @@ class Keeper:
 
     def arrive(self) -> None:
         """Called where the checkpoint was taken. Restoring once more undoes what the code on the way here changed."""
-        self._restore(list(self.state))
         self._arrived = True
+        self._restore(list(self.state))
 
     def check_seed(self) -> None:
         if self.seed and not self.seed.used:
@@ -88,17 +98,35 @@ class Keeper:
         if self.resumed and names:
             restorer = tracked.Restorer(self.resumed.read)
             for name in sorted(names, key=lambda name: not isinstance(self.state[name], nn.Module)):
-                restorer.restore(name, self.state[name], self.resumed.trees[name])
+                try:
+                    restorer.restore(name, self.state[name], self.resumed.trees[name])
+                except UsageError:
+                    # On the way to the checkpoint, the code may yet give an optimizer more groups, or replace it.
+                    if self._arrived or not isinstance(self.state[name], Optimizer):
+                        raise
             self._unrestored -= set(names)
 
-    def take(self, cursor: dict[str, Any], copy: bool) -> Snapshot:
+    def take(self, cursor: dict[str, Any], copy: bool, final: bool = False) -> Snapshot:
         if self._unrestored:
             raise UsageError(
                 f"the checkpoint holds {', '.join(sorted(self._unrestored))}, which this attempt has not tracked.\n"
                 "Call run.track on every attempt, before the loop."
             )
         self.resumed = None  # lets go of its files, which retention will delete
-        return self.writer.take(self.state | {CURSOR: cursor}, self._replicated, copy)
+        self._check_groups()
+        # After the loop, one rank alone may have loaded other weights.
+        replicated = set() if final else self._replicated
+        return self.writer.take(self.state | {CURSOR: cursor | {"best": self._best}}, replicated, copy)
+
+    def _check_groups(self) -> None:
+        for optimizer, count in self._groups.items():
+            self._groups[optimizer] = len(optimizer.param_groups)
+            if count != self._groups[optimizer] and self.peers.rank == 0:
+                print(
+                    "warning: a tracked optimizer has gained parameter groups. A resume fails unless the code adds"
+                    " them in every later epoch that lacks them. `hydra-launch drill` checks that.",
+                    file=sys.stderr,
+                )
 
     def write(
         self, snapshot: Snapshot, step: int, facts: Callable[[], dict[str, Any]], keep: int, urgent: bool
@@ -106,16 +134,17 @@ class Keeper:
         self.writer.write(snapshot, self._run.checkpoints / f"step-{step}", facts, keep, urgent)
 
     def keep_best(self, step: int, score: float, sign: int) -> bool:
+        """The answer is the undisturbed run's, although an attempt that crashed may have saved a better one."""
+        if not self._arrived:  # this call was made before the checkpoint
+            return False
         self.writer.wait()
-        verdict = None
-        if self.peers.rank == 0:
-            manifests = (
-                read_json(path / checkpoints.MANIFEST) for path in checkpoints.saved(self._run.checkpoints, "best")
-            )
-            verdict = not math.isnan(score) and all(sign * score > sign * best["score"] for best in manifests if best)
-        if better := bool(self.peers.gather(verdict)[0]):
-            snapshot = self.writer.take(self.state, self._replicated, copy=True)
-            self.writer.write(
-                snapshot, self._run.checkpoints / f"best-{step}", lambda: {"score": score}, 1, urgent=False
-            )
-        return better
+        earlier = checkpoints.saved(self._run.checkpoints, "best") if self.peers.rank == 0 else []
+        manifests = filter(None, (read_json(path / checkpoints.MANIFEST) for path in earlier))
+        score, unbeaten = self.peers.gather([score, all(sign * score > sign * best["score"] for best in manifests)])[0]
+        if math.isnan(score) or sign * score <= sign * self._best:
+            return False
+        self._best = score
+        if unbeaten:
+            snapshot = self.writer.take(self.state, set(), copy=True)  # one rank may hold an average of the weights
+            self.writer.write(snapshot, self._run.checkpoints / f"best-{step}", lambda: {"score": score}, 1, False)
+        return True

@@ -42,6 +42,7 @@ class Loop:
         self._epochs: int | None = None
         self._stepping = False
         self._end: dict[str, Any] | None = None  # where a longer run would go on
+        self._draws: dict[tuple[int, ...], dict[str, Any]] = {}
 
     def moment(self) -> tuple[int, ...]:
         return (self._seed, *self.place, self.offset)
@@ -57,19 +58,24 @@ class Loop:
         try:
             for epoch in range(first, count):
                 self.place, self.offset, self.ran_out = Place(phase, epoch), 0, False
+                self._hand_back()
                 yield epoch
             if not self._target:
                 self.place, self.offset, self.ran_out = Place(phase, max(first, count)), 0, True
                 self._end = self._cursor(None)
+        except GeneratorExit:
+            self._keeper.peers.sign(f"left-{self.step}")
+            raise
         finally:
             self.place, self.offset, self._epochs = Place(phase + 1), 0, None
+            self._hand_back()
 
     def steps(self, source: Iterable[Any]) -> Iterator[Any]:
         if self._stepping:
             raise UsageError("run.steps cannot be nested. Loop over an evaluation's loader directly.")
         self.place, self.offset = self.place._replace(loop=self.place.loop + 1), 0
         if self._target and self.place < Place(*self._target["place"]):
-            return
+            return self._hand_back()
         if self._target and self.place > Place(*self._target["place"]):
             raise UsageError("the program passed the place where its checkpoint was taken. Have its loops changed?")
         feed = feed_of(source, rng.derive(self.moment()), self._keeper.generators, self._device)
@@ -85,9 +91,29 @@ class Loop:
                 if self.after_step:
                     self.after_step(batch)
             self.ran_out = self._epochs is None
+        except GeneratorExit:
+            self._keeper.peers.sign(f"left-{self.step}")
+            raise
         finally:
             self._stepping = False
             self._end = self._cursor(feed)
+            self._hand_back()
+
+    def _hand_back(self) -> None:
+        """The code up to the next loop may draw its order of samples, and must draw the same one after a resume.
+
+        So checkpoints keep the random state of two moments: the epoch's start, and the end of its last loop.
+        """
+        place, generators = tuple(self.place), self._keeper.generators
+        if self._target and place in self._target["draws"]:
+            rng.rewind(self._target["draws"][place], self._device, generators)
+        first = {key: state for key, state in self._draws.items() if key == tuple(self.place._replace(loop=0))}
+        self._draws = first | {place: rng.capture(self._device, generators)}
+
+    def all_left(self) -> bool:
+        """Whether every rank is through with its loops. One that leaves alone must not wait for the others to save."""
+        nothing_to_save = self.step == self._saved_step
+        return self.ran_out or nothing_to_save or self._keeper.peers.all_sign(f"left-{self.step}", seconds=5)
 
     def _open(self, feed: Feed) -> Iterator[Any]:
         offset, saved = (self._target["offset"], self._target["feed"]) if self._target else (0, None)
@@ -143,14 +169,15 @@ class Loop:
         """Saves the finished run's state, for export, evaluation and longer runs."""
         if self._end and self.step > self._saved_step:
             self._page.step = self.step
-            self._write(self._keeper.take(self._end, copy=False), urgent=True, final=True)
+            self._write(self._keeper.take(self._end, copy=False, final=True), urgent=True, final=True)
         self._keeper.writer.wait()
 
     def _write(self, snapshot: Snapshot, urgent: bool, final: bool = False) -> None:
         sync_metrics = self._metrics.mark() if self._metrics.is_open else int
         # The run is not over until that is recorded, so the checkpoint before the final one must stay.
         keep = max(self._settings.keep_checkpoints, 2 * final)
-        self._keeper.write(snapshot, self.step, lambda: {"final": final, "metrics_bytes": sync_metrics()}, keep, urgent)
+        facts = {"final": final, "ran_out": self.ran_out}
+        self._keeper.write(snapshot, self.step, lambda: facts | {"metrics_bytes": sync_metrics()}, keep, urgent)
         self._saved_step = self.step
         self.cadence.saved()
 
@@ -172,7 +199,8 @@ class Loop:
 
     def _cursor(self, feed: Feed | None) -> dict[str, Any]:
         state = feed.state(self.offset) if feed else None
-        return {"place": list(self.place), "offset": self.offset, "feed": state, "rng": rng.get_state(self._device)}
+        position = {"place": list(self.place), "offset": self.offset, "feed": state}
+        return position | {"rng": rng.get_state(self._device), "draws": self._draws}
 
     def _pace(self) -> float | None:
         writer = self._keeper.writer

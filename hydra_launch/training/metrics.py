@@ -14,6 +14,7 @@ import torch
 
 from hydra_launch.errors import UsageError
 from hydra_launch.runs.folder import RunFolder
+from hydra_launch.training import devices
 from hydra_launch.training.tensorboard import EventFile
 
 
@@ -105,7 +106,7 @@ class Metrics:
             row.values["size"] = self._size + len(self._unwritten)
             return
         if row.copied:
-            row.copied.synchronize()
+            devices.wait_for(row.copied)
             row.values = {name: v.item() if isinstance(v, torch.Tensor) else v for name, v in row.values.items()}
         self._unwritten += json.dumps({"step": row.step, **row.values}).encode() + b"\n"
         self._events.add(row.step, row.time, row.values)

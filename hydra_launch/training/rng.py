@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -41,6 +41,16 @@ def set_state(state: dict[str, Any], device: torch.device) -> None:
     torch.set_rng_state(state["torch"])
     if device.type == "cuda" and "cuda" in state:
         torch.cuda.set_rng_state(state["cuda"], device)
+
+
+def capture(device: torch.device, generators: Sequence[Any]) -> dict[str, Any]:
+    return {"global": get_state(device), "private": list(map(state_of, generators))}
+
+
+def rewind(captured: dict[str, Any], device: torch.device, generators: Sequence[Any]) -> None:
+    set_state(captured["global"], device)
+    for generator, state in zip(generators, captured["private"], strict=False):
+        restore(generator, state)
 
 
 @contextlib.contextmanager

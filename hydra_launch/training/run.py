@@ -56,7 +56,7 @@ class Run:
     def track(self, **state: Any) -> None:
         """Adds objects to every checkpoint, and restores them in place if the run is resuming.
 
-        Takes whatever has `state_dict` and `load_state_dict`, random generators, tensors, dicts and lists.
+        Takes whatever has `state_dict` and `load_state_dict`, random generators, tensors, arrays and containers.
         """
         _ = self._loop
         self._keeper.track(state)
@@ -161,7 +161,7 @@ def salvage() -> None:
 
 def _finish_script(run: Run, pid: int, own_group: bool) -> None:
     failed = hasattr(sys, "last_value")
-    if os.getpid() == pid and not failed and (not run._has_begun or run._loop.ran_out):
+    if os.getpid() == pid and not failed and (not run._has_begun or run._loop.all_left()):
         run._finish()
         if own_group and dist.is_initialized():  # left to the interpreter's exit, gloo may abort the process
             dist.destroy_process_group()

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from hydra_launch.errors import UsageError
+from hydra_launch.training import devices
 from hydra_launch.training.checkpoint import memory
 
 _CHUNK = 16 * 2**20
@@ -49,9 +50,10 @@ class Staged:
 
     def chunks(self) -> Iterator[memoryview | bytes]:
         yield _header(self.layout)
-        stream = torch.cuda.Stream(self.copied.device) if self.copied else None
+        stream = None
         if self.copied:
-            self.copied.synchronize()
+            devices.wait_for(self.copied)
+            stream = torch.cuda.Stream()
         for part in self.parts:
             if part.numel():
                 # On a stream of its own, so that the training's kernels do not queue behind the transfer.

@@ -1,9 +1,11 @@
 """The objects given to `run.track`: taking their state, and putting it back into the same objects."""
 
 import collections
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
@@ -32,7 +34,7 @@ def stateful_parts(value: Any) -> Iterator[Any]:
 
 
 def check(name: str, value: Any) -> None:
-    if not (is_stateful(value) or isinstance(value, dict | list | torch.Tensor)):
+    if not (is_stateful(value) or isinstance(value, dict | list | torch.Tensor | np.ndarray | set | collections.deque)):
         raise UsageError(
             f"run.track({name}=...) cannot restore a {type(value).__name__} in place.\n"
             f"Track a dict that holds it, and read it from there: state = {{'{name}': ...}}; run.track(state=state)"
@@ -88,6 +90,7 @@ class Restorer:
     def __init__(self, read: Read) -> None:
         self._read = read
         self._filled: dict[int, str] = {}  # by address, the name of what was put there
+        self._refilled: dict[int, Any] = {}
 
     def restore(self, name: str, live: Any, node: Node) -> None:
         try:
@@ -128,8 +131,33 @@ class Restorer:
         elif tag == "tuple" and type(live) is tuple and len(live) == len(content):
             return tuple(map(self._put, live, content))
         else:
-            return self.value(node, live)
+            saved = self.value(node, live)
+            return live if type(saved) is type(live) and self._refill(live, saved) else saved
         return live
+
+    def _refill(self, live: Any, saved: Any) -> bool:
+        """The other kinds of value that change in place."""
+        if id(live) in self._refilled:  # it stood in two places, which may have parted
+            return False
+        self._refilled[id(live)] = live
+        if isinstance(live, np.ndarray) and (live.shape, live.dtype, live.flags.writeable) == (
+            saved.shape,
+            saved.dtype,
+            True,
+        ):
+            live[...] = saved
+        elif isinstance(live, set):
+            live.clear()
+            live.update(saved)
+        elif isinstance(live, collections.deque) and live.maxlen == saved.maxlen:
+            live.clear()
+            live.extend(saved)
+        elif dataclasses.is_dataclass(live) and not live.__dataclass_params__.frozen:  # type: ignore[union-attr]
+            for field in dataclasses.fields(live):
+                setattr(live, field.name, getattr(saved, field.name))
+        else:
+            return False
+        return True
 
     def _load(self, live: Any, node: Node) -> None:
         if isinstance(live, rng.GENERATORS):
@@ -139,6 +167,7 @@ class Restorer:
         elif isinstance(live, Optimizer):
             # Its state may not exist yet, but is sharded as its parameters are.
             parameters = [parameter for group in live.param_groups for parameter in group["params"]]
+            live.state.clear()  # or a GPU would have to hold it twice
             live.load_state_dict(self.value(node, {"state": dict(enumerate(parameters))}))
         else:
             live.load_state_dict(self.value(node, live.state_dict()))

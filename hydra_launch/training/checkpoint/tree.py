@@ -16,6 +16,7 @@ import torch
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from torch import nn
 
+from hydra_launch.config.freeze import without_secrets
 from hydra_launch.errors import UsageError
 
 Node = Any
@@ -71,7 +72,7 @@ class Encoder:
             shape = list(value.shape) if isinstance(value, np.ndarray) else None
             return {"numpy": self._tensor(data, path), "type": value.dtype.str, "shape": shape}
         if isinstance(value, DictConfig | ListConfig):
-            return {"omegaconf": self.encode(OmegaConf.to_container(value, resolve=True), path)}
+            return {"omegaconf": self.encode(without_secrets(value), path)}
         if _find_class(name := f"{kind.__module__}:{kind.__qualname__}") is kind:
             if isinstance(value, enum.Enum):
                 return {"class": name, "fields": self.encode(value.value, path)}

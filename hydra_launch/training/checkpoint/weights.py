@@ -86,7 +86,7 @@ def _models(checkpoint: Checkpoint) -> list[str]:
 def export(source: Path, file: Path, name: str | None) -> str:
     """Writes one model whole, under the keys that it has when bare. Returns what was written."""
     paths = locate_weights(source)
-    checkpoint = None if paths[0].is_file() else newest_whole(paths, Peers("export", 0, 1), torch.device("cpu"))
+    checkpoint = None if paths[0].is_file() else newest_whole(paths, Peers(0, 1), torch.device("cpu"))
     if checkpoint is None:
         raise UsageError(f"{source} is a file, not a run or a checkpoint.")
     models = _models(checkpoint)
