@@ -13,7 +13,7 @@ from hydra_launch.config import keys
 from hydra_launch.config.settings import read_settings
 from hydra_launch.runs.attempt import Cause
 from hydra_launch.runs.folder import RunFolder
-from hydra_launch.runs.history import History
+from hydra_launch.runs.history import History, Launch
 from hydra_launch.supervisor.diagnosis import failure
 from hydra_launch.supervisor.site import Site
 from hydra_launch.supervisor.supervisor import Supervisor
@@ -62,6 +62,8 @@ def _host(folder, count, indices, shared):
         RunFolder(folder),
         [],
     )
+    if 0 in indices:
+        History(run).record("launched", launch=vars(Launch.by_this_process()))
     for index in indices:
         place = Place(
             index, count, range(index, index + 1), 0, index // 8, f"node{index // 8}", LOOPBACK, run.rendezvous

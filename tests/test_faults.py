@@ -59,6 +59,29 @@ def test_run_that_failed_before_any_checkpoint_takes_the_mended_code(project):
     assert "mended" in project("resume", project.run)
 
 
+def test_run_that_failed_after_saving_by_its_own_means_keeps_its_code(project):
+    project.write(
+        "job.py",
+        """
+        from hydra_launch.callbacks.guest import Guest
+        guest = Guest("library")
+        guest.begin(0, 0, 1)
+        guest.wants_save(1), guest.saved(1)
+        exit("as submitted")
+        """,
+    )
+    project("output_dir=outputs/run", "--", "job.py", status=1)
+    project.write("job.py", "exit('edited')")
+    assert "edited" not in project("resume", project.run, status=1)
+
+
+def test_thread_that_outlives_the_entry_does_not_hold_the_gpus(project):
+    project.write(
+        "busy.py", "import threading\ndef main(cfg): threading.Thread(target=exec, args=['while 1: pass']).start()"
+    )
+    assert "Completed" in project("entry=busy:main", "launch.hang_timeout=3s")
+
+
 @pytest.fixture
 def memory_limit():
     """A command prefix that runs under a real limit of 1 GB."""

@@ -1,6 +1,7 @@
 """The table of docs/recovery.md."""
 
 import dataclasses
+import itertools
 
 import pytest
 from omegaconf import OmegaConf
@@ -14,9 +15,21 @@ from hydra_launch.supervisor.policy import next_move
 SETTINGS = read_settings(OmegaConf.create(keys.TOP))
 
 
+STEPS = itertools.count(9)
+
+
 def ended(cause, progress=False, message="", uses_run=True):
     return Attempt(
-        1, None, [], 1, 0, 0, uses_run, first_step=5, saved_step=9 if progress else None, ending=Ending(cause, message)
+        1,
+        None,
+        [],
+        1,
+        0,
+        0,
+        uses_run,
+        first_step=5,
+        saved_step=next(STEPS) if progress else None,
+        ending=Ending(cause, message),
     )
 
 
@@ -27,12 +40,14 @@ def ended(cause, progress=False, message="", uses_run=True):
         ([ended(Cause.CANCELLED)], Move.STOP),
         ([ended(Cause.MISTAKE)], Move.FAIL),
         ([ended(Cause.PREEMPTED)] * 500, Move.REQUEUE),
-        ([ended(Cause.TIME_LIMIT, progress=True)] * 500, Move.REQUEUE),
+        ([ended(Cause.TIME_LIMIT, progress=True) for _ in range(500)], Move.REQUEUE),
         ([ended(Cause.TIME_LIMIT)] * 3, Move.REQUEUE),
         ([ended(Cause.TIME_LIMIT), ended(Cause.PREEMPTED)] * 3 + [ended(Cause.TIME_LIMIT)], Move.FAIL),
         ([ended(Cause.TIME_LIMIT, uses_run=False)] * 20, Move.REQUEUE),
         ([ended(Cause.TIME_LIMIT, uses_run=False)] * 21, Move.FAIL),
-        ([ended(Cause.KILLED, progress=True)] * 500, Move.RESTART),
+        ([ended(Cause.KILLED, progress=True) for _ in range(500)], Move.RESTART),
+        ([ended(Cause.KILLED, progress=True)] * 7, Move.FAIL),  # the same step, saved again and again
+        ([ended(Cause.SIGNALLED)] * 4, Move.FAIL),
         ([ended(Cause.HANG)] * 5, Move.RESTART),
         ([ended(Cause.HANG)] * 6, Move.FAIL),
         ([ended(Cause.HANG)] * 5 + [ended(Cause.PREEMPTED, progress=True), ended(Cause.HANG)], Move.RESTART),

@@ -103,6 +103,22 @@ def test_setup_lines_and_a_container_command_run_on_every_attempt(cluster):
     assert "hunter2" not in next(cluster.path.glob("slurm logs/*/1/job.sh")).read_text()
 
 
+def test_container_without_slurms_commands_comes_back_whatever_setup_does_to_the_shell(cluster):
+    cluster.write(
+        "configs/slurm/site.yaml",
+        f"""
+        python: env PATH=/nowhere {sys.executable}
+        comment: ${{oc.env:SBATCH_COMMENT}}
+        setup: ['set -eu', 'job=mine files=mine', 'echo "${{note}}" > note']
+        """,
+    )
+    note = '"; touch pwned; $(touch pwned)'
+    options = ["+slurm=site", f"+note='{note}'"]
+    cluster.train(*options, "--wait", CUES="stop@4", SBATCH_COMMENT="mine")
+    assert (cluster.status()["endings"], cluster.steps()) == (["told to stop", "completed"], list(range(1, 31)))
+    assert (cluster.path / "note").read_text() == note + "\n" and not (cluster.path / "pwned").exists()
+
+
 @pytest.mark.parametrize(
     ("profile", "words"),
     [

@@ -103,6 +103,13 @@ def test_limit_that_an_admin_shortens_is_followed(cluster, undisturbed):
     assert cluster.steps() == list(range(1, 401))
 
 
+def test_rank_that_cannot_be_killed_does_not_lose_the_job_at_its_limit(cluster):
+    cluster.submit("slurm.time=1", "launch.checkpoint_every=2", CUES="hold@5")
+    cluster.wait_for_cue("hold-5-0")
+    cluster.supervisors()[0].children()[0].suspend()  # the forkserver, which would do the killing
+    assert (cluster.wait()["state"], cluster.status()["endings"]) == ("completed", ["time limit", "completed"])
+
+
 @pytest.mark.parametrize("how", ["scancel", "command"])
 def test_cancelled_job_saves_and_stays_cancelled(cluster, undisturbed, how):
     job = submit_slow(cluster, "+workers=fork")

@@ -173,6 +173,29 @@ def test_local_sweep_is_queued_over_the_gpus(project):
     assert "8 completed" in project.finish(launcher)
 
 
+def test_point_that_was_launched_anew_is_left_to_that_launch(project):
+    project.write("point.py", POINT)
+    project.write("hold-1", ""), project.write("hold-2", "")
+    first = project.start("-m", "output_dir=outputs/sweep", "+x=1,2", "--", "point.py", "${x}")
+    wait_until(lambda: starts(project), "the first point")
+    project("cancel", "outputs/sweep/x=2")
+    second = project.start("resume", "outputs/sweep/x=2")
+    wait_until(lambda: starts(project).get("x=2"), "the second point")
+    (project.path / "hold-1").unlink()
+    first.wait(60)
+    (project.path / "hold-2").unlink()
+    project.finish(second)
+    assert (len(starts(project)["x=2"]), project.status("outputs/sweep/x=2")["endings"]) == (1, ["completed"])
+
+
+def test_of_commands_that_race_for_a_folder_the_winners_config_runs(project):
+    project.write("point.py", POINT)
+    racers = [project.start("output_dir=outputs/run", f"+x={x}", "--", "point.py", "${x}") for x in range(6)]
+    statuses = [racer.wait() for racer in racers]
+    assert sorted(statuses) == [0] + [2] * 5
+    assert (project.run / "starts").read_text().split()[0] == str(statuses.index(0))
+
+
 def test_awkward_values_get_safe_folders_and_reach_the_code_unchanged(project):
     values = [
         "a/b",
@@ -239,6 +262,16 @@ def test_optuna_gets_its_values_and_a_crashed_or_nan_point_fails_alone(request, 
     assert sorted(status["state"] for status in ranked[2:]) == ["completed", "failed"]
     assert (ranked[0]["attempts"], ranked[0]["result"]["note"]) == (2 if project.lab else 1, "a, b")
     assert project.statuses("outputs/sweep", "--sort=max:loss")[0]["dir"].endswith("x=3")
+
+
+def test_cancel_ends_an_optuna_search(cluster):
+    cluster.write("point.py", POINT)
+    held = ["+slurm=mycluster", "+slurm.hold=true", "output_dir=outputs/sweep"]
+    search = cluster.start("-m", "hydra/sweeper=optuna", *held, "+x=interval(0,1)", "--", "point.py", "${x}")
+    wait_until(lambda: list(cluster.path.glob("outputs/sweep/slurm/1/jobs.json")), "the first trials")
+    cluster("cancel", "outputs/sweep")
+    cluster.finish(search, 143)
+    assert set(states(cluster).values()) == {"cancelled"}
 
 
 def test_hydra_sweeper_params_and_globs_expand(project):

@@ -279,6 +279,12 @@ def test_script_that_handles_the_warning_gets_it_and_time_to_save(project):
     assert "saved" in project.finish(launcher, 143)
 
 
+def test_variables_may_name_the_runs_folder(project):
+    assert f"{project.run}/x\n" in project(
+        "output_dir=outputs/run", "launch.env.X=${output_dir}/x", "--", "printenv", "X"
+    )
+
+
 def test_crashed_script_is_run_again_only_if_asked(project):
     project.write("job.sh", '#!/bin/sh\n[ "$TORCHELASTIC_RESTART_COUNT" = 1 ]').chmod(0o755)
     assert "exit status 1" in project("--", "./job.sh", status=1)

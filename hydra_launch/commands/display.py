@@ -101,7 +101,7 @@ def wait_for(runs: Sequence[RunFolder], display: Display) -> None:
     waiting = [History.of(run) for run in runs]
     pause, asked = 2.0, time.monotonic()
     while waiting:
-        time.sleep(0.5 + len(waiting) / 200)
+        time.sleep(max(0.5, pause / 30) + len(waiting) / 200)
         display.update()
         for history in waiting:
             history.refresh()

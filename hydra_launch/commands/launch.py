@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import signal
 import sys
+import time
 from pathlib import Path
 
 from hydra._internal.hydra import Hydra
@@ -21,7 +22,7 @@ from hydra_launch.config.points import Point, expand, sweep_settings
 from hydra_launch.errors import UsageError
 from hydra_launch.launchers import local
 from hydra_launch.launchers.plan import plan, root_of
-from hydra_launch.launchers.status import Status, statuses
+from hydra_launch.launchers.status import State, Status, statuses
 from hydra_launch.runs.attempt import Move
 
 
@@ -97,7 +98,14 @@ def _search(composer: Composer, config: DictConfig, overrides: list[Override], a
         code = dry_run(batch) if args.dry_run else start(batch, wait=True)
         if args.dry_run or (code > 128 and not points[0].settings.profile):
             raise SystemExit(code)
-        return statuses(batch.folders, must_know=False)
+        found = statuses(batch.folders, must_know=False)
+        if any(status.state is State.CANCELLED for status in found):
+            raise SystemExit(128 + signal.SIGTERM)
+        if unsubmitted := [p for p, s in zip(points, found, strict=True) if s.state is State.STOPPED and not s.job_id]:
+            time.sleep(60 if len(unsubmitted) == len(points) else 0)  # other jobs use up the submit limit
+            run_batch(unsubmitted)
+            return statuses(batch.folders, must_know=False)
+        return found
 
     try:
         search(composer, config, overrides, lambda: roots[0], run_batch)

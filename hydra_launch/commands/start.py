@@ -10,6 +10,7 @@ from hydra_launch.config.yaml_files import YamlWriter
 from hydra_launch.launchers import cluster, folders, local
 from hydra_launch.launchers.plan import Plan
 from hydra_launch.launchers.status import State, Status, statuses, tally
+from hydra_launch.runs.folder import RunFolder
 from hydra_launch.runs.history import Launch
 
 
@@ -38,7 +39,7 @@ def start(plan: Plan, wait: bool) -> int:
     if len(batches) > 1 or plan.root.exists():
         for batch in {batch.profile: batch for batch in batches}.values():
             cluster.check(batch.script)
-    if plan.runs:
+    if plan.runs or RunFolder(plan.root).unfinished_launch.exists():
         with folders.created(plan):
             job_ids, limit = cluster.submit(batches)
             for planned in here:
@@ -69,6 +70,8 @@ def _say_skipped(plan: Plan) -> None:
         say(f"Left as they are: {tally(plan.skipped)}.")
     if any(planned.code and not planned.is_new for planned in plan.runs):
         say("Continuing with the code as it was submitted. --new-code takes the current code instead.")
+    if any(not planned.code and not planned.is_new for planned in plan.runs):
+        say("Continuing with the current code.")
 
 
 def _say_submitted(plan: Plan, batches: list[cluster.Batch], job_ids: list[str], limit: str | None) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,10 +18,11 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from hydra_launch.config import keys
-from hydra_launch.config.freeze import escaped, spans
+from hydra_launch.config import keys, setup_lines
+from hydra_launch.config.freeze import escaped
 from hydra_launch.config.layout import BUNDLED
 from hydra_launch.config.overrides import apply_overrides, plain, spelled
+from hydra_launch.config.settings import resolving
 from hydra_launch.config.sources import config_loader, user_configs
 from hydra_launch.config.yaml_files import read_yaml
 from hydra_launch.errors import UsageError, suggestion
@@ -168,7 +168,7 @@ class Composer:
             config.opts = [spelled(o).lstrip("+") for o in overrides if is_option(o)]
         if config.config_file:
             config.config_file = escaped(str(Path(config.config_file).expanduser().absolute()))
-        protect_setup_lines(config)
+        settle_profile(config)
 
 
 def is_option(override: Override) -> bool:
@@ -194,21 +194,21 @@ def complete_profile(config: DictConfig) -> None:
     config.slurm = profile
 
 
-def protect_setup_lines(config: DictConfig) -> None:
-    """In a `setup` line, `${NAME}` is the shell's unless NAME is a key of the config."""
+def settle_profile(config: DictConfig) -> None:
+    """Except in `setup` lines, a profile takes its variables from where it is submitted: a job lacks some."""
     if config.slurm is None:
         return
-
-    def protect(part: str) -> str:
-        if variable := re.fullmatch(r"\$\{oc\.env:\s*(\w+)(?:,\s*(.*))?\}", part):
-            return escaped(f"${{{variable[1]}:-{variable[2]}}}" if variable[2] else f"${{{variable[1]}}}")
-        shell = part.startswith("${") and re.split(r"[.}]", part[2:])[0] not in config
-        return escaped(part) if shell else part
-
-    setup = plain(config.slurm)["setup"] or []
+    written = plain(config.slurm)
+    lines = written.pop("setup") or []
     config.slurm.setup = [
-        "".join(map(protect, spans(str(line)))) for line in ([setup] if isinstance(setup, str) else setup)
+        setup_lines.protected(str(line), config) for line in ([lines] if isinstance(lines, str) else lines)
     ]
+    with resolving():
+        for key in (key for key, value in written.items() if "${oc.env:" in str(value)):
+            value = config.slurm[key]
+            config.slurm[key] = escaped(
+                OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+            )
 
 
 def _add_launcher_keys(config: DictConfig) -> None:

@@ -4,13 +4,13 @@ import contextlib
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 from urllib.parse import urlsplit
 
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from hydra_launch.config import keys, units
+from hydra_launch.config import keys, setup_lines, units
 from hydra_launch.config.profile import Profile, parse_profile
 from hydra_launch.errors import UsageError, suggestion
 
@@ -55,12 +55,16 @@ def resolving() -> Iterator[None]:
     try:
         yield
     except OmegaConfBaseException as error:
-        raise UsageError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+        words = "output_dir is not known this early." if "HYDRA_LAUNCH_RUN_DIR" in str(error) else str(error)
+        raise UsageError(f"{error.full_key}: {words.splitlines()[0]}") from error
 
 
 def read_settings(config: DictConfig) -> Settings:
     with resolving():
         values = {key: _resolved(config, key) for key in keys.TOP if key not in _LATE}
+        if values["slurm"]:
+            lines = cast(list[str], OmegaConf.to_container(config.slurm.setup))
+            values["slurm"]["setup"] = [setup_lines.for_the_shell(line, config) for line in lines]
     return parse_settings(values | {"script": config.script is not None})
 
 

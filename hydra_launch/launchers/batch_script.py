@@ -9,36 +9,43 @@ import submitit
 from hydra_launch.config.profile import Profile
 from hydra_launch.runs.submission import Submission
 
+# `setup` lines run in this shell too, so its own variables have a prefix.
 _PROLOGUE = """\
 cd {cwd} || exit
-job=$SLURM_JOB_ID
-[ -z "$SLURM_ARRAY_JOB_ID" ] || job=${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID
-files={folder}/$job
-rm -f "$files.failed"
-trap 'ending=1' TERM
-give_up() {{ [ -n "$ending" ] || echo "$1" >"$files.failed"; exit 1; }}
+hl_job=$SLURM_JOB_ID hl_ending=
+[ -z "$SLURM_ARRAY_JOB_ID" ] || hl_job=${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID
+hl_files={folder}/$hl_job
+rm -f "$hl_files.failed"
+trap 'hl_ending=1' TERM
+hl_fail() {{ [ -n "$hl_ending" ] || echo "$1" >"$hl_files.failed"; exit 1; }}
 # In place before any task starts, whatever became of the submitter.
-ln -sf trainer.pkl "$files"_submitted.pkl"""
+ln -sf trainer.pkl "$hl_files"_submitted.pkl"""
 
 # The trap also sees inside multi-line entries, but leaves the files that they source alone.
 _SETUP = """\
-trap '[ ${{#BASH_SOURCE[@]}} -gt 1 ] || give_up "the setup line failed: $setup_line"' ERR
-for setup_line in \\
+trap '[ ${{#BASH_SOURCE[@]}} -gt 1 ] || hl_fail "the setup line failed: $hl_line"' ERR
+for hl_line in \\
 {lines}
-do eval "$setup_line"; done
-trap - ERR"""
+do eval "$hl_line"; done
+trap - ERR
+set +eu"""
 
 _EPILOGUE = """\
 status=$?
-if [ -e "$files.running" ] && [ -z "$ending" ]; then
+if [ -e "$hl_files.running" ] && [ -z "$hl_ending" ]; then
   # The supervisors ended without making their next move. The next attempt judges what happened.
-  rm "$files.running"
+  rm "$hl_files.running"
   trap '' TERM
-  if scontrol requeue Incomplete "$job"; then scontrol update JobId="$job" StartTime=now+3
-  else sbatch --dependency="afterany:$job" ${{SLURM_ARRAY_JOB_ID:+--array=$SLURM_ARRAY_TASK_ID}} {script}; fi
+  # A requeue whose answer is lost may still have taken effect.
+  if scontrol requeue Incomplete "$hl_job" || squeue -h -j "$hl_job" -o %T | grep -qv RUNNING; then
+    scontrol update JobId="$hl_job" StartTime=now+3
+  else
+    unset SLURM_RESTART_COUNT
+    sbatch --dependency="afterany:$hl_job" ${{SLURM_ARRAY_JOB_ID:+--array=$SLURM_ARRAY_TASK_ID}} {script}
+  fi
   exit $status
 fi
-[ $status = 0 ] || give_up "the job's tasks ended with status $status\""""
+[ $status = 0 ] || hl_fail "the job's tasks ended with status $status\""""
 
 # Signals are ignored until Python runs, and then held until the supervisor can act on them.
 _SHIELD = """sh -c 'trap "" USR2 TERM; exec "$@"' -"""

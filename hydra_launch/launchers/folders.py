@@ -7,15 +7,19 @@ import shutil
 import sys
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 from hydra_launch.config.freeze import escaped
+from hydra_launch.config.units import spoken
 from hydra_launch.config.yaml_files import YamlWriter
 from hydra_launch.errors import UsageError
 from hydra_launch.launchers.plan import Plan, Planned
-from hydra_launch.runs.files import write_json, write_text
+from hydra_launch.runs.files import read_json, write_json, write_text
 from hydra_launch.runs.folder import FORMAT, Record, RunFolder, SweepFolder
 from hydra_launch.runs.history import Launch
 from hydra_launch.runs.snapshot import git_state
+
+_LONGEST_LAUNCH = 300  # seconds
 
 
 @contextlib.contextmanager
@@ -27,7 +31,7 @@ def created(plan: Plan) -> Iterator[None]:
         plan.root.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UsageError(f"cannot create {plan.root}: {error.strerror}. Name another output_dir.") from error
-    write_json(marker, {"command": sys.argv[1:], "launch": dataclasses.asdict(Launch.by_this_process())})
+    _take_turn(plan, marker)
     try:
         _write(plan)
         yield
@@ -42,13 +46,39 @@ def created(plan: Plan) -> Iterator[None]:
     marker.unlink(missing_ok=True)
 
 
+def _take_turn(plan: Plan, marker: Path) -> None:
+    """One command at a time creates runs in a folder, or each might overwrite the other's config."""
+    if marker.exists():
+        if other := read_json(marker):
+            alive = Launch(**other["launch"]).is_alive()
+            if alive or (alive is None and time.time() - other["time"] < _LONGEST_LAUNCH):
+                raise UsageError(
+                    f"a command on {other['launch']['host']} is launching {plan.root}.\n"
+                    f"If it was killed, try again there, or here after {spoken(_LONGEST_LAUNCH)}."
+                )
+        marker.unlink(missing_ok=True)
+    ours = {"command": sys.argv[1:], "time": time.time(), "launch": vars(Launch.by_this_process())}
+    try:
+        write_json(marker, ours, exclusive=True)
+    except FileExistsError:
+        raise _overtaken(plan.root) from None
+    for planned in plan.runs:
+        if planned.is_new and planned.run.exists():
+            marker.unlink()
+            raise _overtaken(planned.run.path)
+
+
+def _overtaken(path: Path) -> UsageError:
+    return UsageError(f"another command launched {path} at the same moment.")
+
+
 class Refused(UsageError):
     """Nothing of the plan was started."""
 
 
 def claim(planned: Planned, launch: Launch) -> None:
     if not planned.history.claim("launched", launch=vars(launch)):
-        raise UsageError(f"another command launched {planned.run.path} at the same moment.")
+        raise _overtaken(planned.run.path)
 
 
 def _write(plan: Plan) -> None:
@@ -78,7 +108,7 @@ def _write(plan: Plan) -> None:
             )
         elif planned.changes or planned.code is None:
             if not planned.history.claim("changed", changes=planned.changes, code=code, command=sys.argv):
-                raise UsageError(f"another command launched {run.path} at the same moment.")
+                raise _overtaken(run.path)
             record = dataclasses.replace(
                 run.record, expressions=point.expressions, code=code, objective=point.settings.objective
             )

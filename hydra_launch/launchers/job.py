@@ -72,9 +72,7 @@ class JobSite(Site):
         if number == signal.SIGINT:
             return super().on_signal(number)
         job = self._ask()
-        if job is None:
-            return Notice(Ending(Cause.SIGNALLED, signal.Signals(number).name), self._deadline())
-        if notice := self._explain(job):
+        if job and (notice := self._explain(job)):
             return notice
         if number == signal.SIGUSR2 and self._left() <= warning_lead(self._profile) + _EARLY:
             self._warned = True
@@ -111,7 +109,11 @@ class JobSite(Site):
 
     def leave(self, move: Move) -> None:
         if move is Move.REQUEUE:
-            self._come_back()  # if this fails, the script finds the job unsettled and tries again
+            try:
+                self._come_back()
+            except SlurmError as error:
+                print(f"Leaving the requeue to the job's script: {error}")
+                return
         self._submission.unsettled(self.job_id).unlink(missing_ok=True)
         if move is Move.STOP:
             jobs.cancel([self.job_id, *filter(None, [self._successor])])

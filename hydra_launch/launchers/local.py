@@ -13,7 +13,7 @@ from functools import cache
 from itertools import takewhile
 from pathlib import Path
 
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 
 from hydra_launch.config.points import Point
 from hydra_launch.config.settings import Settings, read_environment
@@ -46,7 +46,7 @@ def _gpus_for(settings: Settings) -> list[str]:
 def check(point: Point) -> None:
     settings = point.settings
     if point.config["launch"]["env"]:
-        read_environment(OmegaConf.create(point.config))
+        read_environment(OmegaConf.create(point.config | {"output_dir": ""}))
     found = len(_gpus_for(settings))
     if (found or settings.device == "cuda") and settings.num_gpus > found:
         raise UsageError(
@@ -130,7 +130,11 @@ def _supervisor(point: Point, servers: Forkservers, gpus: list[str] | None, site
     )
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     cores = usable // max(settings.num_gpus, len(_gpus_for(settings)))
-    config: DictConfig = OmegaConf.create(point.config)
+    config = (
+        site.history.run.load_config()
+        if site
+        else OmegaConf.create({**point.config, "output_dir": point.output_dir or "???"})
+    )
     return Supervisor(
         settings, place, Ranks(settings, place, lambda: servers.suited_to(config, settings, cores), gpus), site
     )

@@ -90,9 +90,16 @@ def plan(points: Sequence[Point], is_sweep: bool, *, new_code: bool = False, roo
 
 
 def continued(status: Status, point: Point, changes: tuple[str, ...], new_code: bool) -> Planned:
-    # A run that failed before its first checkpoint has nothing to lose, and its code has probably been mended.
-    fresh = new_code or (status.state is State.FAILED and not checkpoints.saved(status.run.checkpoints))
+    fresh = new_code or _failed_at_the_start(status)
     return Planned(point, status.history, is_new=False, changes=changes, code=None if fresh else status.run.code)
+
+
+def _failed_at_the_start(status: Status) -> bool:
+    """Such a run has nothing to lose, and its code has probably been mended. Without `Run`, only time can tell."""
+    attempts = status.history.attempts
+    saved = checkpoints.saved(status.run.checkpoints) or any(attempt.saved_step for attempt in attempts)
+    unseen = sum(attempt.seen - attempt.began for attempt in attempts if not attempt.uses_run)
+    return status.state is State.FAILED and not saved and unseen < 120
 
 
 def evaluation(point: Point, run: RunFolder, cwd: Path, new_code: bool) -> Plan:
@@ -129,7 +136,7 @@ def root_of(points: Sequence[Point]) -> Path:
     parent = OUTPUTS / _name(first) if first.config["auto_output_dir"] else OUTPUTS
     for name in names_in(parent)[-1:]:
         killed = read_json(RunFolder(parent / name).unfinished_launch)
-        if killed and killed["command"] == sys.argv[1:] and Launch(**killed["launch"]).is_alive() is False:
+        if killed and killed["command"] == sys.argv[1:] and not Launch(**killed["launch"]).is_alive():
             return parent / name
     return parent / _timestamp()
 

@@ -10,7 +10,7 @@ from hydra.core.override_parser.types import Override
 from omegaconf import OmegaConf
 
 from hydra_launch.config import keys
-from hydra_launch.config.compose import Composer, complete_profile, is_option, protect_setup_lines
+from hydra_launch.config.compose import Composer, complete_profile, is_option, settle_profile
 from hydra_launch.config.freeze import dotted, freeze, replaced, resolver_calls
 from hydra_launch.config.overrides import apply_overrides, plain, spelled
 from hydra_launch.config.points import Point
@@ -84,7 +84,7 @@ def _revised(point: Point, composer: Composer, overrides: Sequence[Override]) ->
         )
     OmegaConf.set_struct(config, True)
     apply_overrides(config, values)
-    protect_setup_lines(config)
+    settle_profile(config)
     changed = {override.key_or_group for override in overrides}
     options = [option for option in plain(config)["opts"] if option.partition("=")[0] not in changed]
     was_option = {option.partition("=")[0] for option in plain(config)["opts"]}

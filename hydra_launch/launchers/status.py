@@ -78,7 +78,9 @@ def statuses(runs: Sequence[RunFolder], *, must_know: bool = True) -> list[Statu
             raise
         queue = None
     submission = cache(lambda path: Submission(Path(path)))
-    found = [_status(history, queue, submission) for history in histories]
+    # A point that waits in a local sweep is alive while another of that sweep is.
+    heard = {history.launch: history.last_heard for history in sorted(histories, key=lambda h: h.last_heard)}
+    found = [_status(history, queue, submission, heard[history.launch]) for history in histories]
     forgotten = [
         status.job_id for status in found if status.state is State.STOPPED and status.job_id and not status.error
     ]
@@ -95,7 +97,9 @@ def tally(found: Sequence[Status]) -> str:
     return ", ".join(f"{count} {state.value}" for state, count in Counter(status.state for status in found).items())
 
 
-def _status(history: History, queue: dict[tuple[str, int], list[jobs.Job]] | None, submission_at: Any) -> Status:
+def _status(
+    history: History, queue: dict[tuple[str, int], list[jobs.Job]] | None, submission_at: Any, heard: float
+) -> Status:
     launch, last = history.launch, history.recent[-1] if history.recent else None
     if history.outcome or launch is None:
         return _concluded(history)
@@ -103,7 +107,7 @@ def _status(history: History, queue: dict[tuple[str, int], list[jobs.Job]] | Non
     if not launch.submission:
         alive = launch.is_alive()
         if alive is None:
-            alive = time.time() - (last.seen if last else max(history.launched_at.values())) < _SILENCE
+            alive = time.time() - heard < _SILENCE
         if alive and not (history.cancelled and not last):
             return Status(history, under_way)
         return _gone(history, None)

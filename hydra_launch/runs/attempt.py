@@ -76,10 +76,6 @@ class Attempt:
     move: Move | None = None
     reason: str = ""  # for giving up
 
-    @property
-    def made_progress(self) -> bool:
-        return self.saved_step is not None and self.saved_step > (self.first_step or 0)
-
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 

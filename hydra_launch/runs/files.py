@@ -1,5 +1,6 @@
 """Files that are safe on NFS and Lustre: one writer each, and never seen half written."""
 
+import errno
 import json
 import os
 import uuid
@@ -22,13 +23,17 @@ def write_json(path: Path, value: Any, *, mode: int = 0o666, exclusive: bool = F
     write_text(path, json.dumps(value) + "\n", mode=mode, exclusive=exclusive)
 
 
-def read_json(path: Path | str) -> Any:
+def read_json(path: Path | str, tries: int = 3) -> Any:
     """None if there is no such file, or if a machine lost power before its content reached the disk."""
     try:
         with open(path, "rb") as file:
             return json.loads(file.read())
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return None
+    except OSError as error:
+        if error.errno != errno.ESTALE or not tries:  # on NFS: another machine has just replaced the file
+            raise
+        return read_json(path, tries - 1)
 
 
 def names_in(folder: Path) -> list[str]:

@@ -116,6 +116,10 @@ class History:
         return last if last and last.move in (Move.FINISH, Move.STOP, Move.FAIL) else None
 
     @property
+    def last_heard(self) -> float:
+        return self.recent[-1].seen if self.recent else max(self.launched_at.values(), default=0)
+
+    @property
     def step(self) -> int:
         return next((attempt.step for attempt in reversed(self.attempts) if attempt.step is not None), 0)
 

@@ -1,7 +1,6 @@
 """What follows an ending. docs/recovery.md holds the same rule as a table."""
 
 from collections.abc import Sequence
-from itertools import takewhile
 
 from hydra_launch.config.settings import Settings
 from hydra_launch.runs.attempt import INTERRUPTIONS, NODE_FAULTS, RANK_FAULTS, Attempt, Cause, Move
@@ -16,7 +15,7 @@ def next_move(attempts: Sequence[Attempt], settings: Settings, can_requeue: bool
     last = attempts[-1]
     assert last.ending
     cause = last.ending.cause
-    fruitless = list(takewhile(lambda attempt: not attempt.made_progress, reversed(attempts)))
+    fruitless = _since_progress(attempts)
 
     if cause is Cause.COMPLETED:
         return Move.FINISH, ""
@@ -26,12 +25,15 @@ def next_move(attempts: Sequence[Attempt], settings: Settings, can_requeue: bool
         return Move.FAIL, "another try cannot help"
 
     if cause in INTERRUPTIONS:
-        # Being preempted says nothing about the run, so only time limits count.
+        # Being preempted says nothing about the run, so it does not count.
         limit = settings.max_requeues
         if limit is None:
             limit = _IDLE_REQUEUES if last.uses_run else _BLIND_REQUEUES
-        if (spent := _count(fruitless, [Cause.TIME_LIMIT])) > limit:
-            return Move.FAIL, f"{spent} time limits passed with no new checkpoint (launch.max_requeues={limit})"
+        if (spent := _count(fruitless, [Cause.TIME_LIMIT, Cause.SIGNALLED])) > limit:
+            return (
+                Move.FAIL,
+                f"{spent} time limits or signals came with no new checkpoint (launch.max_requeues={limit})",
+            )
         return Move.REQUEUE, ""
 
     if cause in NODE_FAULTS:
@@ -52,8 +54,16 @@ def next_move(attempts: Sequence[Attempt], settings: Settings, can_requeue: bool
 
 def pause_before_restart(attempts: Sequence[Attempt]) -> float:
     """None at first. An exception that comes back, say from a file server, is given time to pass."""
-    fruitless = takewhile(lambda attempt: not attempt.made_progress, reversed(attempts))
-    return min(30, 3 * max(0, _count(list(fruitless), [Cause.EXCEPTION]) - 1) ** 2)
+    return min(30, 3 * max(0, _count(_since_progress(attempts), [Cause.EXCEPTION]) - 1) ** 2)
+
+
+def _since_progress(attempts: Sequence[Attempt]) -> Sequence[Attempt]:
+    """Progress is a checkpoint beyond all earlier ones. To save the same step once more is none."""
+    furthest = start = 0
+    for number, attempt in enumerate(attempts, 1):
+        if attempt.saved_step and attempt.saved_step > max(furthest, attempt.first_step or 0):
+            furthest, start = attempt.saved_step, number
+    return attempts[start:]
 
 
 def _count(attempts: Sequence[Attempt], causes: Sequence[Cause]) -> int:

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 
 from hydra_launch.runs.attempt import Attempt, Cause, Ending, Move
-from hydra_launch.runs.history import History
+from hydra_launch.runs.history import History, Launch
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Site:
 
     def admits(self) -> bool:
         """Whether the run is still ours to continue."""
-        return not self.history.cancelled
+        return not self.history.cancelled and self.history.launch == Launch.by_this_process()
 
     def on_start(self) -> None:
         """Called once an attempt is on record."""

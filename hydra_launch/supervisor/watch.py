@@ -16,6 +16,7 @@ from hydra_launch.training.link import Message
 _CULPRIT_WAIT = 2.0  # after a victim's report, for the report of the rank that it fell victim to
 _CLEAR_WAIT = 120.0  # for killed ranks to be gone
 _EXIT_WAIT = 10.0  # for ranks that have saved and stopped to exit by themselves
+_TEARDOWN_WAIT = 300.0  # for ranks that have returned, which may still upload their logs
 
 
 class Watch:
@@ -80,6 +81,8 @@ class Watch:
                 self._returned.add(rank)
                 if rank == 0:
                     attempt.result = report["result"]
+                if len(self._returned) == attempt.ranks:
+                    self._end_within(min(_TEARDOWN_WAIT, self._settings.hang_timeout or _TEARDOWN_WAIT))
             case "stopped":
                 self._stopped.add(rank)
                 if len(self._stopped) == attempt.ranks:
@@ -145,7 +148,9 @@ class Watch:
 
     def _clear(self) -> None:
         steps = []
-        for report in self._crew.ask("kill", "cleared", _CLEAR_WAIT):
+        # A rank that is stuck in the kernel must not keep the job from requeueing in time.
+        left = self._notice.deadline - time.time() if self._notice else _CLEAR_WAIT
+        for report in self._crew.ask("kill", "cleared", min(max(left, 2), _CLEAR_WAIT)):
             steps += report.get("steps", [])
             if report["kind"] in ("progress", "saved", "save_failed"):
                 self._hear(report)
