@@ -43,6 +43,7 @@ class WithLightning(submitit.helpers.Checkpointable):
         import lightning
         from lightning.pytorch.callbacks import ModelCheckpoint
         from lightning.pytorch.plugins.environments import SLURMEnvironment
+        from lightning.pytorch.utilities.exceptions import SIGTERMException
 
         class Module(lightning.LightningModule):
             def __init__(self):
@@ -55,6 +56,12 @@ class WithLightning(submitit.helpers.Checkpointable):
             def configure_optimizers(self):
                 return self.net.optimizer()
 
+        class Checkpoint(ModelCheckpoint):
+            def on_exception(self, trainer, module, exception):
+                # To save when one rank alone has raised can deadlock the job.
+                if isinstance(exception, SIGTERMException):
+                    super().on_exception(trainer, module, exception)
+
         signal.signal(signal.SIGUSR2, signal.SIG_DFL)  # or Lightning would leave it to submitit, which does not save
         trainer = lightning.Trainer(
             accelerator="cpu",
@@ -62,7 +69,7 @@ class WithLightning(submitit.helpers.Checkpointable):
             strategy="ddp",
             max_steps=common.STEPS,
             plugins=[SLURMEnvironment(requeue_signal=signal.SIGUSR2)],
-            callbacks=[ModelCheckpoint(".", every_n_train_steps=interval, save_on_exception=True)],
+            callbacks=[Checkpoint(".", every_n_train_steps=interval, save_on_exception=True)],
             logger=False,
             enable_progress_bar=False,
         )
