@@ -310,6 +310,10 @@ def test_without_slurm_submitting_is_refused_and_a_dry_run_works(project):
     assert not (project.path / "outputs").exists()
 
 
+def test_terminal_that_lacks_a_letter_gets_its_escape(project):
+    assert r"caf\xe9" in project("+slurm=mycluster", "slurm.comment=café", "--dry-run", PYTHONIOENCODING="ascii")
+
+
 def test_folder_with_files_of_its_own_is_not_taken_over(project):
     project.write("results/metrics.jsonl", "precious")
     assert "has a metrics.jsonl of its own" in project("output_dir=results", status=2)

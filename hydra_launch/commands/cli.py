@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import os
 import signal
 import sys
@@ -26,6 +27,8 @@ def run(argv: list[str], app: "App | None" = None) -> int:
     # A command makes many objects and next to no garbage. Looking for it would take a tenth of its time.
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return _dispatch(argv, app)
     except UsageError as error:

@@ -46,6 +46,7 @@ class Display:
         self._began = time.time()
         self._bar: Any = None
         self._step: int | None = None
+        self._mid_line = False  # the code draws a bar of its own, or asks for input
 
     def __enter__(self) -> "Display":
         return self
@@ -73,8 +74,6 @@ class Display:
             for run, log in self._sweep_logs.items():
                 for line in log.news().splitlines():
                     say(f"{run.path.name}: {line}")
-
-    _mid_line = False  # the code draws a bar of its own, or asks for input
 
     def _progress(self) -> None:
         attempt = read_json(self._runs[0].progress)

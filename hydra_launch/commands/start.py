@@ -57,9 +57,7 @@ def start(plan: Plan, wait: bool) -> int:
             say(f"{'Sweep' if plan.is_sweep else 'Run'} folder: {shown(plan.root)}")
             stopped_by = local.run_here(here, display.update)
         if wait and not stopped_by:
-            wait_for(
-                [run for run in awaited if run not in {planned.run for planned in here}] if here else awaited, display
-            )
+            wait_for(list(set(awaited) - {planned.run for planned in here}), display)
     return _conclude(plan, statuses(awaited, must_know=False), stopped_by)
 
 

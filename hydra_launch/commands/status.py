@@ -11,7 +11,7 @@ from typing import Any
 from hydra_launch.commands.lookup import lookup, runs_of
 from hydra_launch.commands.text import harmless, number, pairs, say, shown
 from hydra_launch.errors import UsageError, suggestion
-from hydra_launch.launchers.status import State, Status, statuses, tally
+from hydra_launch.launchers.status import State, Status, metric_of, statuses, tally
 from hydra_launch.runs.folder import OUTPUTS, find_runs
 
 _RECENT = 20
@@ -46,7 +46,7 @@ def in_order(found: list[Status], sort: str | None) -> list[Status]:
     objective = sort or (found[0].run.record.objective if one_sweep else None)
     if not objective:
         return found
-    key, sign = _metric(objective), -1 if objective.startswith("max:") else 1
+    key, sign = metric_of(objective), -1 if objective.startswith("max:") else 1
     known = {name for status in found for name in values_of(status)}
     if sort and known and key not in known:
         raise UsageError(f"no run has a metric '{key}'.{suggestion(key, known)}")
@@ -56,10 +56,6 @@ def in_order(found: list[Status], sort: str | None) -> list[Status]:
         return math.inf if score is None or status.state is State.FAILED else sign * score
 
     return sorted(found, key=rank)
-
-
-def _metric(objective: str) -> str:
-    return objective.removeprefix("max:").removeprefix("min:")
 
 
 def values_of(status: Status) -> dict[str, Any]:
@@ -128,7 +124,7 @@ def columns_of(found: list[Status], sort: str | None, most: int = 4) -> list[dic
         status.run.record.swept for status in found
     )
     values = [values_of(status) for status in found]
-    first = [_metric(name) for name in (sort, found[0].run.record.objective) if name]
+    first = [metric_of(name) for name in (sort, found[0].run.record.objective) if name]
     common = [name for name, _ in Counter(name for numbers in values for name in numbers).most_common()]
     metrics = list(dict.fromkeys([*(name for name in first if name in common), *common]))[:most]
     swept = dict.fromkeys(line.partition("=")[0] for status in found for line in status.run.record.swept)

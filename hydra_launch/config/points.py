@@ -69,18 +69,15 @@ def expand(
 
 def sweep_settings(composer: Composer, overrides: Sequence[Override]) -> DictConfig:
     """A config that is right about Hydra's own node, from the first of each choice that can affect it."""
-    firsts = (
-        next(_values(o), None) if o.is_choice_sweep() else o
-        for o in overrides
-        if o.is_choice_sweep() or not o.is_sweep_override()
-    )
-    return composer.compose(
-        [
-            o
-            for o in firsts
-            if o and (o.is_hydra_override() or composer.is_choice(o) or o.key_or_group in ("entry", "config_file"))
-        ]
-    )
+
+    def matters(single: Override) -> bool:
+        return (
+            single.is_hydra_override() or composer.is_choice(single) or single.key_or_group in ("entry", "config_file")
+        )
+
+    listed = (o for o in overrides if o.is_choice_sweep() or not o.is_sweep_override())
+    firsts = (next(_values(o), None) if o.is_choice_sweep() else o for o in listed)
+    return composer.compose([first for first in firsts if first and matters(first)])
 
 
 def _length(override: Override) -> int:

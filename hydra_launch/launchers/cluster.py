@@ -66,14 +66,8 @@ def batches(plan: Plan, *, dry: bool = False) -> list[Batch]:
             submission, part = Submission(parent / str(earlier + len(found) + 1)), runs[start : start + largest]
             first_path = submission.path if home == PACKAGE else home.parent
             name = plan.root.name if part[0].point.output_dir else plan.root.parent.name
-            found.append(
-                Batch(
-                    submission,
-                    profile,
-                    part,
-                    BatchScript(submission, profile, name, len(part), plan.cwd, first_path).text,
-                )
-            )
+            script = BatchScript(submission, profile, name, len(part), plan.cwd, first_path)
+            found.append(Batch(submission, profile, part, script.text))
     return found
 
 
@@ -91,7 +85,7 @@ def _parent(plan: Plan, profile: Profile) -> Path:
 
 def check(text: str) -> None:
     """Raises what sbatch would say to a script."""
-    with tempfile.NamedTemporaryFile("w", suffix=".sh") as script:
+    with tempfile.NamedTemporaryFile("w", suffix=".sh", encoding="utf-8") as script:
         script.write(text)
         script.flush()
         words = jobs.objection(Path(script.name))

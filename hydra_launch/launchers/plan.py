@@ -18,6 +18,7 @@ from hydra_launch.config.names import folder_name
 from hydra_launch.config.points import Point
 from hydra_launch.config.yaml_files import read_plain
 from hydra_launch.errors import UsageError
+from hydra_launch.launchers.matching import as_first_frozen, differences, folders_of
 from hydra_launch.launchers.status import State, Status, statuses
 from hydra_launch.runs import checkpoints
 from hydra_launch.runs.files import names_in, read_json
@@ -67,7 +68,7 @@ def plan(points: Sequence[Point], is_sweep: bool, *, new_code: bool = False, roo
     _check_root(root, is_sweep)
     if points[0].settings.eval_only and not is_sweep and _is_training_run(RunFolder(root)):
         return evaluation(points[0], RunFolder(root), Path.cwd(), new_code=True)
-    folders = _folders(points, SweepFolder(root)) if is_sweep else [RunFolder(root)]
+    folders = folders_of(points, SweepFolder(root)) if is_sweep else [RunFolder(root)]
     existing = {status.run: status for status in statuses([folder for folder in folders if folder.exists()])}
     sweep_code = SweepFolder(root).code if is_sweep and not new_code else None
 
@@ -85,7 +86,7 @@ def plan(points: Sequence[Point], is_sweep: bool, *, new_code: bool = False, roo
         if status.is_live or status.state is State.COMPLETED:
             skipped.append(status)
         else:
-            runs.append(continued(status, _as_first_frozen(point, folder), tuple(changes.values()), new_code))
+            runs.append(continued(status, as_first_frozen(point, folder), tuple(changes.values()), new_code))
     return dataclasses.replace(finished_plan(root, is_sweep, runs, skipped, Path.cwd()), folders=folders)
 
 
@@ -173,55 +174,6 @@ def _check_root(root: Path, is_sweep: bool) -> None:
 
 def _is_training_run(run: RunFolder) -> bool:
     return run.exists() and not read_plain(run.config)["eval_only"]
-
-
-def _folders(points: Sequence[Point], sweep: SweepFolder) -> list[RunFolder]:
-    """A point is named by what is swept. One that ran under another name, before a key was swept, keeps its folder."""
-    named = [RunFolder(sweep.path / folder_name(point.swept)) for point in points]
-    if not (others := set(sweep.runs()) - set(named)):
-        return named
-    # Resources tell points apart only where they are swept.
-    sweeps = [*(point.swept for point in points), *(run.record.swept for run in others)]
-    swept = {line.partition("=")[0].lstrip("+") for lines in sweeps for line in lines}
-
-    def identity(values: dict[str, Any]) -> str:
-        return repr(
-            sorted(
-                (key, repr(value))
-                for key, value in values.items()
-                if not keys.is_resource(key) or {key, key.partition(".")[0]} & swept
-            )
-        )
-
-    known = {identity(_as_written(read_plain(run.config), run.record.expressions)): run for run in others}
-    return [
-        folder if folder.exists() else known.pop(identity(_as_written(point.config, point.expressions)), folder)
-        for point, folder in zip(points, named, strict=True)
-    ]
-
-
-def _as_written(config: dict[str, Any], expressions: dict[str, str]) -> dict[str, Any]:
-    """A flat config with `${now:...}` and the like in place of what they gave."""
-    values = dict(keys.flatten(config))
-    for key, text in expressions.items():
-        values = {name: value for name, value in values.items() if not name.startswith(f"{key}.")} | {key: text}
-    # These follow from the others, or say where the run is.
-    return {key: value for key, value in values.items() if key.partition(".")[0] not in ("opts", "output_dir")}
-
-
-def differences(run: RunFolder, point: Point) -> dict[str, str]:
-    old, new = _as_written(read_plain(run.config), run.record.expressions), _as_written(point.config, point.expressions)
-    pairs = {key: (repr(old.get(key)), repr(new.get(key))) for key in old | new if old.get(key) != new.get(key)}
-    return {key: f"{key}: {before} -> {after}" for key, (before, after) in pairs.items() if before != after}
-
-
-def _as_first_frozen(point: Point, run: RunFolder) -> Point:
-    """A run that continues takes new resources, and keeps what its resolvers first gave."""
-    config = read_plain(run.config)
-    resources = {key: value for key, value in point.config.items() if keys.is_resource(key)}
-    expressions = {key: text for key, text in run.record.expressions.items() if not keys.is_resource(key)}
-    expressions |= {key: text for key, text in point.expressions.items() if keys.is_resource(key)}
-    return dataclasses.replace(point, config=config | resources, expressions=expressions)
 
 
 def _code_of(point: Point) -> str:

@@ -17,7 +17,8 @@ from hydra_launch.config.points import Point
 from hydra_launch.config.settings import settings_of
 from hydra_launch.config.yaml_files import read_plain
 from hydra_launch.errors import UsageError
-from hydra_launch.launchers.plan import Plan, Planned, continued, differences, evaluation, finished_plan
+from hydra_launch.launchers.matching import differences
+from hydra_launch.launchers.plan import Plan, Planned, continued, evaluation, finished_plan
 from hydra_launch.launchers.status import State, statuses
 from hydra_launch.runs.folder import RunFolder, SweepFolder
 

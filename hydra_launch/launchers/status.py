@@ -13,12 +13,14 @@ from typing import Any
 from hydra_launch.runs.attempt import Cause, Move
 from hydra_launch.runs.files import tail
 from hydra_launch.runs.folder import RunFolder
-from hydra_launch.runs.history import History
+from hydra_launch.runs.history import History, Launch
 from hydra_launch.runs.submission import Submission
 from hydra_launch.slurm import jobs
 from hydra_launch.slurm.commands import SlurmError
 
 _SILENCE = 60  # seconds after which a run on another machine counts as gone
+
+_Queue = dict[tuple[str, int], list[jobs.Job]]  # by script and array index
 
 
 class State(str, Enum):
@@ -65,66 +67,77 @@ class Status:
         return found if isinstance(found, int | float) and math.isfinite(found) else None
 
 
+def metric_of(objective: str) -> str:
+    return objective.removeprefix("max:").removeprefix("min:")
+
+
 def statuses(runs: Sequence[RunFolder], *, must_know: bool = True) -> list[Status]:
     """Without `must_know`, a Slurm that does not answer leaves its runs as their folders show them."""
     histories = [History.of(run) for run in runs]
-    users = {h.launch.user for h in histories if h.launch and h.launch.submission and not h.outcome}
-    queue: dict[tuple[str, int], list[jobs.Job]] | None = {}
     try:
-        for job in jobs.queue(users) if users else ():
-            queue.setdefault((job.script, job.index), []).append(job)  # type: ignore[union-attr]
+        queue = _queue(histories)
     except SlurmError:
         if must_know:
             raise
         queue = None
-    submission = cache(lambda path: Submission(Path(path)))
     # A point that waits in a local sweep is alive while another of that sweep is.
     heard = {history.launch: history.last_heard for history in sorted(histories, key=lambda h: h.last_heard)}
-    found = [_status(history, queue, submission, heard[history.launch]) for history in histories]
-    forgotten = [
-        status.job_id for status in found if status.state is State.STOPPED and status.job_id and not status.error
-    ]
-    accounted = jobs.accounted(forgotten) if forgotten else {}
-    return [
-        _ended_by_slurm(status.history, accounted[status.job_id])
-        if status.job_id in accounted and not status.error and status.state is State.STOPPED
-        else status
-        for status in found
-    ]
+    submission_at = cache(lambda path: Submission(Path(path)))
+
+    def status(history: History) -> Status:
+        launch = history.launch
+        if history.outcome or launch is None:
+            return _concluded(history)
+        if launch.submission:
+            return _on_slurm(history, launch, submission_at(launch.submission), queue)
+        return _on_a_machine(history, launch, heard[launch])
+
+    return _with_accounts(list(map(status, histories)))
 
 
 def tally(found: Sequence[Status]) -> str:
     return ", ".join(f"{count} {state.value}" for state, count in Counter(status.state for status in found).items())
 
 
-def _status(
-    history: History, queue: dict[tuple[str, int], list[jobs.Job]] | None, submission_at: Any, heard: float
-) -> Status:
-    launch, last = history.launch, history.recent[-1] if history.recent else None
-    if history.outcome or launch is None:
-        return _concluded(history)
-    under_way = State.RUNNING if last and last.move in (None, Move.RESTART) else State.PENDING
-    if not launch.submission:
-        alive = launch.is_alive()
-        if alive is None:
-            alive = time.time() - heard < _SILENCE
-        if alive and not (history.cancelled and not last):
-            return Status(history, under_way)
-        return _gone(history, None)
+def _queue(histories: list[History]) -> _Queue:
+    users = {h.launch.user for h in histories if h.launch and h.launch.submission and not h.outcome}
+    queue: _Queue = {}
+    for job in jobs.queue(users) if users else ():
+        queue.setdefault((job.script, job.index), []).append(job)
+    return queue
 
-    submission: Submission = submission_at(launch.submission)
-    ids = submission.job_ids
-    job_id = last.job_id if last else ids[launch.index] if ids and launch.index < len(ids) else None
+
+def _with_accounts(found: list[Status]) -> list[Status]:
+    """Of a job that has left the queue without a word, only Slurm's accounts can tell."""
+    forgotten = {s.job_id for s in found if s.state is State.STOPPED and s.job_id and not s.error}
+    accounted = {key: job for key, job in jobs.accounted(forgotten).items() if key in forgotten} if forgotten else {}
+    return [_ended_by_slurm(s.history, accounted[s.job_id]) if s.job_id in accounted else s for s in found]
+
+
+def _under_way(history: History) -> State:
+    running = history.recent and history.recent[-1].move in (None, Move.RESTART)
+    return State.RUNNING if running else State.PENDING
+
+
+def _on_a_machine(history: History, launch: Launch, last_heard: float) -> Status:
+    alive = launch.is_alive()
+    if alive is None:
+        alive = time.time() - last_heard < _SILENCE
+    if alive and (history.recent or not history.cancelled):
+        return Status(history, _under_way(history))
+    return _gone(history, None)
+
+
+def _on_slurm(history: History, launch: Launch, submission: Submission, queue: _Queue | None) -> Status:
+    ids, under_way = submission.job_ids, _under_way(history)
+    first_id = ids[launch.index] if ids and launch.index < len(ids) else None
+    job_id = history.recent[-1].job_id if history.recent else first_id
     if queue is None:
         return Status(history, under_way, job_id, "Slurm did not answer, so this may be out of date")
     known = sorted(queue.get((str(submission.script), launch.index), []), key=lambda job: int(job.id.partition("_")[0]))
     if live := [job for job in known if not job.is_over]:
         job = live[0]
-        state = (
-            State.RUNNING
-            if job.is_running or (job.state == "COMPLETING" and under_way is State.RUNNING)
-            else State.PENDING
-        )
+        state = State.RUNNING if job.is_running else under_way if job.state == "COMPLETING" else State.PENDING
         return Status(history, state, job.id, queued=tuple(job.id for job in live))
     if ids is None and not known and launch.is_alive():  # it is being submitted at this moment
         return Status(history, State.PENDING)

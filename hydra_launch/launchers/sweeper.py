@@ -17,7 +17,7 @@ from hydra_launch.config.compose import Composer
 from hydra_launch.config.overrides import parse_overrides
 from hydra_launch.config.points import Point, expand
 from hydra_launch.errors import UsageError
-from hydra_launch.launchers.status import State, Status
+from hydra_launch.launchers.status import State, Status, metric_of
 
 RunBatch = Callable[[list[Point]], list[Status]]
 
@@ -83,7 +83,7 @@ class NoScore(Exception):
 
 def _job_return(status: Status, point: Point) -> JobReturn:
     objective, result = point.settings.objective, status.result
-    value: Any = status.score(objective and objective.removeprefix("max:").removeprefix("min:"))
+    value: Any = status.score(objective and metric_of(objective))
     if status.state is State.COMPLETED and isinstance(result, list):  # several objectives
         value = result
     elif status.state is State.COMPLETED and isinstance(result, dict) and objective is None:

@@ -37,11 +37,9 @@ def supervise(submission: Submission) -> int:
     )
     servers, cores = Forkservers(), int(os.environ.get("SLURM_CPUS_PER_TASK", 1))
     ranks = Ranks(settings, place, lambda: servers.suited_to(config, settings, cores))
-    site = (
-        JobSite(History.of(run), settings, submission, job.job_id, restarts, job.hostnames)
-        if job.global_rank == 0
-        else None
-    )
+    site = None
+    if job.global_rank == 0:
+        site = JobSite(History.of(run), settings, submission, job.job_id, restarts, job.hostnames)
     supervisor = Supervisor(settings, place, ranks, site)
 
     # submitit's own handlers would requeue from inside the signal, before any rank had saved.

@@ -56,7 +56,8 @@ class Leader:
                 break
             began, pause = attempt.seen, policy.pause_before_restart(self._history.recent)
         else:
-            move = self._history.outcome.move or Move.STOP if self._history.outcome else Move.STOP
+            outcome = self._history.outcome
+            move = (outcome and outcome.move) or Move.STOP
         self._site.leave(move)
         return move
 
@@ -87,13 +88,12 @@ class Leader:
             folder = Path(self._run.record.cwd, Path(profile.share_root or self._run.rendezvous).expanduser())
             folder.mkdir(parents=True, exist_ok=True)
             url = f"file://{folder / uuid.uuid4().hex}"
-        fields = {"host": host, "port": port, "listener": listener.detach(), "dist_url": url}
-        return {
+        meeting = {"host": host, "port": port, "listener": listener.detach(), "dist_url": url}
+        return meeting | {
             "kind": "start",
             "run": str(self._run.path),
             "attempt": attempt.number,
             "job_id": attempt.job_id,
-            **fields,
         }
 
     def _end(self, attempt: Attempt, ending: Ending, ours: bool = True) -> Move:

@@ -72,12 +72,9 @@ class LoaderFeed(Feed):
         return self.source.from_sample(self._sample, self._seed), 0
 
     def state(self, offset: int) -> dict[str, Any]:
-        ended = offset == self.length
-        return {
-            "sample": len(self.source.dataset)
-            if ended
-            else self._sample + (offset - self._offset) * self.source.batch_size
-        }
+        if offset == self.length:
+            return {"sample": len(self.source.dataset)}
+        return {"sample": self._sample + (offset - self._offset) * self.source.batch_size}
 
 
 def feed_of(source: Iterable[Any], seed: int, generators: Sequence[Any], device: torch.device) -> Feed:

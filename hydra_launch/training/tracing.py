@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import xxhash
+from torch import nn
 from torch.distributed.tensor import DTensor
 
 from hydra_launch.errors import UsageError
@@ -50,10 +51,8 @@ class _Tracer:
 
         enough = len(self._loops) > 2 and self._loops[loop.place] >= 3 and loop.step >= 24
         late = time.monotonic() - self._began > self._cues.get("seconds", float("inf")) and loop.step >= 8
-        if peers.any(late or (enough and "seconds" in self._cues)) or loop.step in (
-            self._cues.get("stop"),
-            self._cues["steps"],
-        ):
+        on_cue = loop.step in (self._cues.get("stop"), self._cues["steps"])
+        if peers.any(late or (enough and "seconds" in self._cues)) or on_cue:
             loop.cadence.stopping = True
         if loop.step == self._cues.get("save"):
             loop.cadence.due = True
@@ -66,27 +65,23 @@ class _Tracer:
 
     def _untracked(self, frame: FrameType | None) -> Iterator[tuple[str, Any]]:
         """What has a state in the user's frames, but is in no checkpoint."""
-        kept = {id(part) for value in self._keeper.state.values() for part in (value, *tracked.stateful_parts(value))}
-        weights = {
-            id(p)
-            for value in self._keeper.state.values()
-            for part in tracked.stateful_parts(value)
-            if isinstance(part, torch.nn.Module)
-            for p in part.parameters()
-        }
+        parts = [part for value in self._keeper.state.values() for part in (value, *tracked.stateful_parts(value))]
+        kept = set(map(id, parts))
+        weights = {id(p) for part in parts if isinstance(part, nn.Module) for p in part.parameters()}
         while frame and not frame.f_globals.get("__name__", "").startswith(("hydra_launch.supervisor", "runpy")):
             for name, value in _variables(frame):
-                if id(value) in kept or (
-                    isinstance(value, torch.nn.Module) and all(id(p) in weights for p in value.parameters())
-                ):
-                    continue
-                is_loader = hasattr(value, "__iter__") and not isinstance(
-                    value, torch.nn.Module
-                )  # `run.steps` keeps those
-                if (tracked.is_stateful(value) and not is_loader) or _holds_weights(value, weights):
+                if id(value) not in kept and _needs_tracking(value, weights):
                     kept.add(id(value))
                     yield f"{name} ({type(value).__name__})", value
             frame = frame.f_back
+
+
+def _needs_tracking(value: Any, weights: set[int]) -> bool:
+    """`weights` holds the ids of the tracked parameters."""
+    if isinstance(value, nn.Module):
+        return any(id(parameter) not in weights for parameter in value.parameters())
+    is_loader = hasattr(value, "__iter__")  # `run.steps` keeps those
+    return (tracked.is_stateful(value) and not is_loader) or _holds_weights(value, weights)
 
 
 def _variables(frame: FrameType) -> Iterator[tuple[str, Any]]:
@@ -94,7 +89,7 @@ def _variables(frame: FrameType) -> Iterator[tuple[str, Any]]:
     for name, value in {**frame.f_globals, **frame.f_locals}.items():
         if not isinstance(value, type | type(sys)) and not type(value).__module__.startswith("hydra_launch."):
             yield name, value
-            if not isinstance(value, torch.nn.Module | torch.Tensor) and not tracked.is_stateful(value):
+            if not isinstance(value, nn.Module | torch.Tensor) and not tracked.is_stateful(value):
                 yield from ((f"{name}.{key}", item) for key, item in getattr(value, "__dict__", {}).items())
 
 

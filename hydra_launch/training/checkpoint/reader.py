@@ -66,11 +66,8 @@ def fitted(
     start, size = (offset_of(like), like.to_local().shape) if sharded else ([0] * len(shape), shape)
     result, missing = None, torch.Size(size).numel()
     for offset, piece in pieces:
-        result = (
-            torch.empty(size, dtype=piece.dtype, device=like.device if sharded else device)
-            if result is None
-            else result
-        )
+        if result is None:
+            result = torch.empty(size, dtype=piece.dtype, device=like.device if sharded else device)
         spans = [(max(a, b), min(a + m, b + n)) for a, m, b, n in zip(start, size, offset, piece.shape, strict=True)]
         if all(low < high for low, high in spans):
             source, target = (
@@ -83,11 +80,9 @@ def fitted(
             break
     if result is None or missing:
         raise ValueError("its shards do not cover the tensor")
-    return (
-        DTensor.from_local(result, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
-        if sharded
-        else result
-    )
+    if sharded:
+        return DTensor.from_local(result, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+    return result
 
 
 def newest_whole(

@@ -72,12 +72,8 @@ def _signature(value: Any, tensors: dict[str, torch.Tensor], replicated: set[int
         if sum(tensor.nbytes for tensor in tensors.values()) < _WORTH_COMPARING:
             return None
         sums = [part for tensor in tensors.values() for part in _sums(tensor)]
-        layout += repr(
-            [
-                torch.stack([s for s in sums if s.device == device]).tolist()
-                for device in dict.fromkeys(s.device for s in sums)
-            ]
-        )
+        for device in dict.fromkeys(part.device for part in sums):
+            layout += repr(torch.stack([part for part in sums if part.device == device]).tolist())
     return xxhash.xxh3_64_hexdigest(layout.encode())
 
 

@@ -77,11 +77,8 @@ class StateEncoder(Encoder):
                 weights = weights_of(value)
                 self.buffers.update(id(tensor) for tensor in weights.values() if not isinstance(tensor, nn.Parameter))
                 return {"module": self.encode(weights, path)}
-            return {
-                "object": self.encode(
-                    rng.state_of(value) if isinstance(value, rng.GENERATORS) else value.state_dict(), path
-                )
-            }
+            state = rng.state_of(value) if isinstance(value, rng.GENERATORS) else value.state_dict()
+            return {"object": self.encode(state, path)}
         finally:
             self._inside = None
 
