@@ -78,11 +78,13 @@ class Chaos:
 
     def _wait_for_training(self):
         steps = len(self.project.trace())
-        wait_until(
-            lambda: len(self.project.trace()) > steps + 1 or self.project.status()["state"] == "completed",
-            "training",
-            240,
-        )
+
+        def is_training():
+            status = self.project.status()
+            assert status["state"] != "failed", status["error"]
+            return len(self.project.trace()) > steps + 1 or status["state"] == "completed"
+
+        wait_until(is_training, "training", 240)
 
     def _relaunch(self):
         """As the user would, after a fault that is meant to stop the run."""

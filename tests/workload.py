@@ -24,6 +24,7 @@ import hydra_launch
 FOLDER = Path(os.environ["HYDRA_LAUNCH_RUN_DIR"])
 RANK = int(os.environ["RANK"])
 ATTEMPT = int(os.environ["TORCHELASTIC_RESTART_COUNT"]) + 1
+BATCH = max(6, 2 * int(os.environ["WORLD_SIZE"]))  # BatchNorm needs two samples on each rank
 
 
 def trace(**fields):
@@ -97,7 +98,7 @@ if socket.gethostname() in os.environ.get("BAD_NODES", "").split():
 
 class Samples(torch.utils.data.Dataset):
     def __len__(self):
-        return 60
+        return 10 * BATCH
 
     def __getitem__(self, index):
         reach(f"sample{index}")
@@ -117,7 +118,7 @@ def main(cfg):
     scaler = torch.amp.GradScaler(run.device.type, growth_interval=3)
     totals = {"loss": 0.0, "prologues": 0, "epilogues": []}
     workers = {"num_workers": 1, "multiprocessing_context": cfg.workers} if cfg.get("workers") else {}
-    loader = run.loader(Samples(), 6, shuffle=True, **workers)
+    loader = run.loader(Samples(), BATCH, shuffle=True, **workers)
     reach("restore")
     run.track(model=model, optimizer=optimizer, scheduler=scheduler, scaler=scaler, totals=totals)
     for epoch in run.epochs(cfg.get("epochs", 3)):
