@@ -45,7 +45,7 @@ MpiDefault=none
 MailProg=/bin/true
 SelectType=select/cons_tres
 SelectTypeParameters=CR_Core_Memory
-SchedulerParameters=sched_interval=1,bf_interval=1,batch_sched_delay=0
+SchedulerParameters=sched_interval=1,bf_interval={backfill},batch_sched_delay=0
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 GresTypes=gpu
@@ -120,7 +120,9 @@ def wait_until(condition, what, timeout=90):
 class Lab:
     """Labs with different numbers, 0 to 49, run side by side."""
 
-    def __init__(self, number=0, accounting=False, requeue_wait=120, extra=""):
+    def __init__(self, number=0, accounting=False, requeue_wait=120, backfill=-1, extra=""):
+        """`backfill` is the seconds between that scheduler's passes. Each can cost a job its shortened wait, so it is off."""
+        self.backfill = backfill
         self.number, self.accounting, self.requeue_wait, self.extra = number, accounting, requeue_wait, extra
         self.dir = Path(f"/tmp/hydra-launch-lab{number}")
         self.conf = self.dir / "slurm.conf"

@@ -60,6 +60,29 @@ def test_gpu_time_agrees_with_sacct_and_the_page_shows_each_ending(site, chromiu
     assert dom.count('class="js-line"') == 2 and not re.search(r'(src|href)="http', dom)
 
 
+def test_shortening_the_wait_never_erases_an_allocation_from_the_accounts(site):
+    cluster = site(accounting=True, backfill=1)
+    cluster.shim("squeue", 'while [ -e slow-slurm ]; do sleep 0.1; done; exec $REAL "$@"')
+    job = cluster.submit(CUES="hold@3")
+    cluster.wait_for_cue("hold-3-0")
+    wait_until(lambda: cluster.lab.run("sacct", "-nPX", "-j", job, "-o", "State") == "RUNNING", "the accounts")
+    # The backfill runs only while some job waits.
+    cluster.lab.run("sbatch", "--nodes=3", "--gres=gpu:8", "--output=/dev/null", "--wrap=true")
+    slow = cluster.write("slow-slurm", "")
+    cluster.lab.run("scontrol", "requeue", job)
+    wait_until(lambda: cluster.lab.run("squeue", "-h", "-j", job, "-o", "%S") == "N/A", "a pass of the backfill")
+    slow.unlink()
+    (cluster.run / "go").touch()
+
+    def records():
+        return cluster.lab.run(
+            "sacct", "-nPX", "--duplicates", "-S", "now-1hours", "-E", "now+1hours", "-j", job, "-o", "ElapsedRaw"
+        ).split()
+
+    wait_until(lambda: len(records()) == 2, "the requeued job's own record")
+    assert int(records()[0]) > 0 and cluster.status()["endings"] == ["requeued"]
+
+
 def test_sweeps_page_overlays_curves_sorts_and_keeps_text_as_text(project, chromium):
     project.write(
         "logger.py",

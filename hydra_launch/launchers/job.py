@@ -19,6 +19,7 @@ from hydra_launch.supervisor.site import Notice, Site
 _ASK_EVERY = 300  # seconds, in case an admin has changed the limit
 _EARLY = 65  # Slurm's warning comes up to a minute before it is due
 _TO_REQUEUE = 4  # seconds kept back at the end of the allocation
+_KILL_WAIT = 30  # seconds that Slurm, by default, gives a job to exit
 
 
 def lead_for(signal_delay: float, stop_seconds: float, allocation: float) -> float:
@@ -159,6 +160,8 @@ class JobSite(Site):
             return None
         if job.is_running:
             return Notice(Ending(cause), self._deadline())
+        if job.restarts > self._restarts:
+            jobs.hurry(job, _KILL_WAIT)  # after the save, it may be too late
         lost = self._lost_node(self._nodes) if cause in (Cause.REQUEUED, Cause.NODE_LOST) else None
         if cause is not Cause.CANCELLED and job.restarts == self._restarts:
             # Slurm is ending the job for good, and its KILL may come before the save is done.
@@ -176,16 +179,18 @@ class JobSite(Site):
         """Requeues the job, or submits one successor. Safe to call again, and does nothing for a cancelled job."""
         if self._successor:
             return
-        job = self._ask()
+        job, hurried = self._ask(), False
         if job is None or job.is_running or (job.reason == "TimeLimit" and job.restarts == self._restarts):
             try:
                 jobs.requeue(self.job_id, even_if_ending=job is not None and not job.is_running)
+                hurried = True
             except SlurmError as error:
                 print(f"Slurm did not requeue the job: {error}")
             job = next(iter(jobs.find(self.job_id)))
         if job.restarts > self._restarts:
+            if not hurried:
+                jobs.hurry(job)
             with contextlib.suppress(SlurmError):
-                jobs.hurry(self.job_id)
                 if excluded := self._exclusions():
                     jobs.exclude(self.job_id, excluded)
         elif self._cause(job) is not Cause.CANCELLED:

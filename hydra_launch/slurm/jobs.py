@@ -1,5 +1,6 @@
 """Jobs: submitting them, asking after them, requeueing and cancelling them."""
 
+import contextlib
 import re
 import time
 from collections.abc import Iterable, Sequence
@@ -19,6 +20,7 @@ _OVER = (
     "BOOT_FAIL",
     "DEADLINE",
 )
+_SOON = 3  # seconds; a start within the second of its requeue fails a job
 _FIELDS = ("JobArrayID", "State", "StartTime", "EndTime", "PreemptTime", "RestartCnt", "Reason", "Command")
 
 
@@ -126,15 +128,22 @@ def cancel(job_ids: Sequence[str]) -> None:
 def requeue(job_id: str, *, even_if_ending: bool = False) -> None:
     # A plain requeue would bring a cancelled job back to life.
     run("scontrol", "requeue", *([] if even_if_ending else ["Incomplete"]), job_id)
+    _start_in(job_id, _SOON)  # at once: see `hurry`
 
 
-def hurry(job_id: str) -> None:
-    """Shortens the two minutes that a requeued job waits.
+def hurry(job: Job, seconds: int = _SOON) -> None:
+    """Shortens the two minutes that a requeued job waits. If it takes longer to exit, the full wait applies.
 
-    A start within the second of the requeue fails the job. If this moment passes before the job has finished
-    exiting, the full wait applies, which is harmless.
+    A pass of the backfill scheduler clears a requeued job's start time. An update after that would erase the
+    allocation that has just ended from Slurm's accounts, so the job then waits as long as it must.
     """
-    run("scontrol", "update", f"JobId={job_id}", "StartTime=now+3")
+    if job.start and job.start <= time.time() + 1:
+        _start_in(job.id, seconds)
+
+
+def _start_in(job_id: str, seconds: int) -> None:
+    with contextlib.suppress(SlurmError):
+        run_once("scontrol", "update", f"JobId={job_id}", f"StartTime=now+{seconds}")
 
 
 def exclude(job_id: str, nodes: str) -> None:

@@ -5,6 +5,7 @@ It runs no user code and needs no torch, so it still answers when its ranks are 
 
 import os
 import queue
+import signal
 import time
 import traceback
 
@@ -18,6 +19,7 @@ from hydra_launch.supervisor.ranks import Ranks
 from hydra_launch.supervisor.site import Site
 from hydra_launch.supervisor.tree import Place, Tree, background
 from hydra_launch.training.link import Message
+from hydra_launch.training.stopping import STOP_SIGNALS
 
 # The first optimizer imports torch._dynamo, which costs as much as torch itself.
 _PRELOAD = ("torch", "torch._dynamo", "hydra_launch.training.run", "hydra_launch.supervisor.entry")
@@ -67,6 +69,8 @@ class Supervisor:
                     self._ranks.handle(message)
 
     def _lead(self, site: Site) -> None:
+        # A requeue signals every process of the job. The commands that this thread runs inherit its mask, and live.
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         leader = Leader(self._settings, self._place, site, self._reports, self._tree.order, lambda: self._ranks.step)
         try:
             self._tree.order({"kind": "exit", "move": leader.lead().value})
