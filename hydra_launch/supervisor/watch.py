@@ -122,7 +122,8 @@ class Watch:
         # A job that Slurm suspended for a day was not silent for a day.
         self._silence += min(now - self._ticked, 2)
         self._ticked = self._attempt.seen = now
-        self._attempt.step = self._local_step()
+        if (step := self._local_step()) is not None:
+            self._attempt.step = step
         if not self._notice:
             self._take(self._site.on_tick(self._attempt))
         if now - self._published >= self._site.heartbeat:
