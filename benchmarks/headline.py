@@ -106,6 +106,7 @@ def contend(submit):
                 line.split("|")
                 for line in lab.run("sacct", "-nPX", "-D", "-r", "scavenge", "-o", "State,ElapsedRaw").splitlines()
             ]
+            assert ["REQUEUED", "0"] not in rows, "an allocation is missing from the accounts"
             return (
                 None
                 if any(state in ("RUNNING", "PENDING") for state, _ in rows)

@@ -99,3 +99,31 @@ def test_own_progress_beats_init_from_and_evaluation_leaves_the_record_alone(pro
     assert (latest, best["epilogues"]) == (project.status()["result"], [0, 1])
     assert record == {path: path.read_bytes() for path in record}
     assert "at step 20" in project("export", project.run / "best", "best.safetensors")
+
+
+def test_resume_with_other_settings_reaches_the_optimizer_and_its_schedule(project):
+    project.write(
+        "tuned.py",
+        """
+        import torch, hydra_launch
+        from torch.optim.lr_scheduler import CosineAnnealingLR, LinearLR, SequentialLR
+
+        def main(cfg):
+            run, weight = hydra_launch.current(), torch.nn.Parameter(torch.ones(1))
+            plain, scheduled = (torch.optim.SGD([weight], cfg.lr, weight_decay=cfg.lr / 2) for _ in range(2))
+            schedule = SequentialLR(scheduled, [LinearLR(scheduled, total_iters=2), CosineAnnealingLR(scheduled, cfg.epochs)], [2])
+            run.track(optimizers=[plain, scheduled], schedule=schedule)
+            for _ in run.epochs(cfg.epochs):
+                for _ in run.steps(range(1)):
+                    run.log(plain=plain.param_groups[0]["lr"], decay=plain.param_groups[0]["weight_decay"], scheduled=scheduled.param_groups[0]["lr"])
+                    schedule.step()
+        """,
+    )
+    project.train("entry=tuned:main", "+lr=0.5", "+epochs=9", "output_dir=outputs/calm")
+    project.train("entry=tuned:main", "+lr=0.1", "+epochs=4")
+    assert "has reached epoch 4 already" in project("resume", project.run, "epochs=2", status=1)
+    project("resume", project.run, "lr=0.5", "epochs=9")
+    ours, calm = (project.outcome(project.path / "outputs" / name)[1].splitlines() for name in ("run", "calm"))
+    assert ours[4:] == calm[4:] and len(ours) == 9
+    assert {"entry=tuned:main", "lr=0.5", "epochs=9"} < set(project.status()["overrides"])
+    assert "+epochs=4" not in project.status()["overrides"]

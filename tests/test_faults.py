@@ -42,7 +42,7 @@ def test_lasting_fault_fails_after_a_few_tries_with_its_traceback(project):
     [
         ("import no_such_module\ndef main(cfg): pass", "No module named 'no_such_module'"),
         ("import os\nassert os.environ['RANK'] == '0', 'at import'\ndef main(cfg): pass", "rank 1"),
-        ("def main(cfg): cfg.typo", "Key 'typo' is not in struct"),
+        ("def main(cfg): cfg.typo", "Key 'typo' is not in struct. Add it with +typo="),
     ],
 )
 def test_mistake_in_imports_or_config_is_not_retried(project, code, words):

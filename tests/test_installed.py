@@ -52,4 +52,4 @@ def test_init_gives_a_project_that_trains_and_overwrites_nothing(project):
     assert "kept     .gitignore" in project("init")
     assert (project.path / ".gitignore").read_text() == "mine"
     project.python("launch.py", "num_gpus=2")
-    assert project.statuses()[0]["result"]["error"] < 0.01
+    assert project.statuses()[0]["result"]["mse"] < 0.01

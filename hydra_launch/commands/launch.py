@@ -60,6 +60,8 @@ def read_command(app: App | None, argv: list[str]) -> tuple[argparse.Namespace, 
     args = usage.launch_parser().parse_intermixed_args(argv[:split])
     if split == len(argv) - 1:
         raise UsageError("nothing follows --. Give a script there, or -m and a module.")
+    for word in (word for word in argv[split:] if word.startswith("+slurm=")):
+        raise UsageError(f"{word} goes before --. If it is meant for the script, write +{word}.")
     app = app or App.default()
     folders = list(app.folders)
     for option in ("config_path", "config_dir"):

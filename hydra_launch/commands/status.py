@@ -127,11 +127,11 @@ def columns_of(found: list[Status], sort: str | None, most: int = 4) -> list[dic
     first = [metric_of(name) for name in (sort, found[0].run.record.objective) if name]
     common = [name for name, _ in Counter(name for numbers in values for name in numbers).most_common()]
     metrics = list(dict.fromkeys([*(name for name in first if name in common), *common]))[:most]
-    swept = dict.fromkeys(line.partition("=")[0] for status in found for line in status.run.record.swept)
+    swept = dict.fromkeys(line.lstrip("+").partition("=")[0] for status in found for line in status.run.record.swept)
     rows = []
     for status, numbers in zip(found, values, strict=True):
-        overrides = dict(line.partition("=")[::2] for line in status.run.record.overrides)
-        name = {key.lstrip("+"): overrides.get(key) for key in swept} if one_sweep else {"run": shown(status.run.path)}
+        overrides = dict(line.lstrip("+").partition("=")[::2] for line in status.run.record.overrides)
+        name = {key: overrides.get(key) for key in swept} if one_sweep else {"run": shown(status.run.path)}
         standing = {
             "state": status.state.value,
             "job": status.job_id,

@@ -43,7 +43,10 @@ def spelled(override: Override) -> str:
     """One spelling for equal overrides: `lr=1e-3` becomes `lr=0.001`."""
     if override.is_delete() or override.is_sweep_override():
         return str(override.input_line)
-    return f"{override.get_key_element()}={override.get_value_element_as_str()}"
+    value = override.get_value_element_as_str()
+    if isinstance(override._value, str):  # Hydra escapes a colon, which needs no escape
+        value = value.replace("\\:", ":")
+    return f"{override.get_key_element()}={value}"
 
 
 def plain(config: Any) -> dict[str, Any]:

@@ -79,6 +79,9 @@ def _check_defines(file: Path, function: str) -> None:
         module = ast.parse(file.read_bytes(), str(file))
     except SyntaxError as error:
         raise UsageError(f"{file}, line {error.lineno}: {error.msg}") from error
+    functions = (node for node in module.body if isinstance(node, ast.FunctionDef) and not node.decorator_list)
+    if any(node.name == function and not ast.unparse(node.args) for node in functions):
+        raise UsageError(f"{function} in {file} must take the config: def {function}(cfg)")
     names = set()
     for node in ast.walk(module):
         if isinstance(node, ast.FunctionDef | ast.ClassDef | ast.alias):

@@ -109,8 +109,13 @@ def _write(plan: Plan) -> None:
         elif planned.changes or planned.code is None:
             if not planned.history.claim("changed", changes=planned.changes, code=code, command=sys.argv):
                 raise _overtaken(run.path)
+            latest = {line.partition("=")[0].lstrip("+~"): line for line in point.overrides}
             record = dataclasses.replace(
-                run.record, expressions=point.expressions, code=code, objective=point.settings.objective
+                run.record,
+                overrides=list(latest.values()),
+                expressions=point.expressions,
+                code=code,
+                objective=point.settings.objective,
             )
         else:
             continue

@@ -154,7 +154,7 @@ def _concluded(history: History) -> Status:
     if last is None or last.ending is None:
         return _gone(history, None)
     if last.move is Move.FAIL:
-        return Status(history, State.FAILED, last.job_id, f"{last.ending} ({last.reason})", last.ending.traceback)
+        return Status(history, State.FAILED, last.job_id, f"{last.ending}; {last.reason}", last.ending.traceback)
     states = {Cause.COMPLETED: State.COMPLETED, Cause.CANCELLED: State.CANCELLED}
     return Status(history, states.get(last.ending.cause, State.STOPPED), last.job_id)
 

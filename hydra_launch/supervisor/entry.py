@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 import torch
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from hydra_launch.config.settings import Settings
 from hydra_launch.config.target import APP, is_file
@@ -101,23 +101,31 @@ def _with_text_keys(value: Any) -> Any:
 
 
 def _report(error: BaseException, imported: bool) -> NoReturn:
-    # The launcher's own frames say nothing about the user's fault.
-    frames = error.__traceback__
-    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename == __file__:
-        frames = frames.tb_next
-    trace = "".join(traceback.format_exception(type(error), error, frames))
-    print(f"error: {error}" if isinstance(error, UsageError) else trace, file=sys.stderr, flush=True)
+    ours = isinstance(error, UsageError | _BadGpu)
+    trace = "" if ours else _traceback(error)
+    print(trace or f"error: {error}", file=sys.stderr, flush=True)
     mistake = isinstance(error, _MISTAKES) or not (imported or isinstance(error, OSError | MemoryError))
     cause = Cause.BAD_GPU if isinstance(error, _BadGpu) else Cause.MISTAKE if mistake else Cause.EXCEPTION
     lines = str(error).strip().splitlines() or [""]
     # A DataLoader wraps its worker's traceback, which ends with the cause.
     line = lines[-1] if lines[0].startswith("Caught ") else lines[0]
-    message = line if isinstance(error, UsageError | _BadGpu) else f"{type(error).__name__}: {line}"
+    message = line if ours else f"{type(error).__name__}: {line}"
+    if isinstance(error, ConfigAttributeError | ConfigKeyError):
+        message += f". Add it with +{error.full_key}=..."
     training.salvage()
-    link().send("failure", **diagnosis.failure(cause, message, "" if isinstance(error, UsageError) else trace))
+    link().send("failure", **diagnosis.failure(cause, message, trace))
     # Staying until the supervisor's KILL keeps the other ranks from failing as well, and being blamed.
     while True:
         signal.pause()
+
+
+def _traceback(error: BaseException) -> str:
+    """The frames of this file and of OmegaConf say nothing about the user's fault."""
+    found = traceback.TracebackException.from_exception(error)
+    found.stack[:] = [
+        frame for frame in found.stack if frame.filename != __file__ and "/omegaconf/" not in frame.filename
+    ]
+    return "".join(found.format(chain=not isinstance(error, OmegaConfBaseException)))
 
 
 def _checked_device(settings: Settings) -> torch.device:

@@ -23,6 +23,7 @@ from hydra_launch.training.checkpoint.reader import newest_whole
 from hydra_launch.training.checkpoint.weights import Seed
 from hydra_launch.training.checkpoint.writer import Snapshot, Writer
 from hydra_launch.training.peers import Peers
+from hydra_launch.training.revision import Revision
 
 CURSOR = "@loop"  # no keyword argument of `track` can have this name
 
@@ -40,7 +41,9 @@ class Keeper:
         self.resumed = newest_whole(checkpoints.saved(run.checkpoints), self.peers, device, self._may_resume_from)
         self._unrestored = set(self.resumed.trees) - {CURSOR} if self.resumed else set()
         self._arrived = self.resumed is None
-        self._best: float = (self.cursor() or {}).get("best", math.nan)
+        self.cursor = tracked.Restorer(self.resumed.read).value(self.resumed.trees[CURSOR]) if self.resumed else None
+        self._best: float = self.cursor["best"] if self.cursor else math.nan
+        self._revision = Revision(run)
         self._groups: dict[Optimizer, int] = {}
         self.seed = Seed(init_from, self.peers, device, eval_only) if init_from and not self.resumed else None
 
@@ -58,7 +61,8 @@ class Keeper:
             tracked.check(name, value)
             if self.resumed and not self._arrived and name not in self.resumed.trees:
                 raise UsageError(f"'{name}' is tracked, but {self.resumed.path} was saved without it.")
-            for part in tracked.stateful_parts(value):
+            for index, part in enumerate(tracked.stateful_parts(value)):
+                self._revision.note(f"{name}/{index}", part)
                 if isinstance(part, nn.Module):
                     ddp.settle_buckets(part)
                     self._replicated |= ddp.replicated_parameters(part)
@@ -79,13 +83,12 @@ class Keeper:
         parts = (part for value in self.state.values() for part in tracked.stateful_parts(value))
         return [part for part in parts if isinstance(part, rng.GENERATORS)]
 
-    def cursor(self) -> dict[str, Any] | None:
-        return tracked.Restorer(self.resumed.read).value(self.resumed.trees[CURSOR]) if self.resumed else None
-
     def arrive(self) -> None:
         """Called where the checkpoint was taken. Restoring once more undoes what the code on the way here changed."""
         self._arrived = True
         self._restore(list(self.state))
+        if self.cursor:
+            self._revision.apply(self.cursor["revision"])
 
     def check_seed(self) -> None:
         if self.seed and not self.seed.used:
@@ -116,7 +119,8 @@ class Keeper:
         self._check_groups()
         # After the loop, one rank alone may have loaded other weights.
         replicated = set() if final else self._replicated
-        return self.writer.take(self.state | {CURSOR: cursor | {"best": self._best}}, replicated, copy)
+        cursor = cursor | {"best": self._best, "revision": self._revision.record}
+        return self.writer.take(self.state | {CURSOR: cursor}, replicated, copy)
 
     def _check_groups(self) -> None:
         for optimizer, count in self._groups.items():

@@ -31,7 +31,7 @@ class Loop:
     def __init__(self, keeper: Keeper, metrics: Metrics, settings: Settings, seed: int, device: torch.device) -> None:
         self._keeper, self._metrics, self._settings, self._seed, self._device = keeper, metrics, settings, seed, device
         self._page = link().page
-        self._target = keeper.cursor()  # where the checkpoint was taken, until we are there
+        self._target = keeper.cursor  # where the checkpoint was taken, until we are there
         self._resharded = bool(keeper.resumed and keeper.resumed.resharded)
         self.step = self._saved_step = keeper.resumed.step if keeper.resumed else 0
         self.place, self.offset = Place(), 0
@@ -52,6 +52,8 @@ class Loop:
         if self._target:
             target = Place(*self._target["place"])
             first = target.epoch if target.phase == phase else count
+            if target.phase == phase and count < (begun := target.epoch + bool(target.loop)):
+                raise UsageError(f"run.epochs({count}) is a total, and the run has reached epoch {begun} already.")
             if target.phase == phase and not target.loop:
                 self._arrive()
         self._epochs = count
