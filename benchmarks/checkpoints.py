@@ -224,8 +224,6 @@ if __name__ == "__main__":
             continue
         print(f"{CASES[case][0]:,} tensors of {CASES[case][1] * 4:,} bytes, on {devices.pick_device()}", flush=True)
         for name in CONTENDERS:  # each in a process of its own
-            output = subprocess.check_output(
-                [sys.executable, __file__, "--one", case, name], stderr=subprocess.STDOUT, text=True
-            )
-            print(*(line for line in output.splitlines() if " loses " in line), flush=True)
+            done = subprocess.run([sys.executable, __file__, "--one", case, name], capture_output=True, text=True)
+            print(done.stdout.rstrip() or f"  {name} failed: {done.stderr.splitlines()[-1]}", flush=True)
         stop_and_restore(case)

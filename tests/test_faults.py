@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -26,6 +27,18 @@ def test_passing_faults_are_retried_in_place_and_the_first_to_fail_is_named(proj
         f"rank 1 on {node}: exception: exit status 3. Restarting in place.",
         f"rank 0 on {node}: exception: ValueError: boom on rank 0. Restarting in place.",
     ]
+
+
+def test_step_of_a_fault_is_known_however_long_the_ranks_take_to_go(project):
+    launcher = project.start_training("launch.max_restarts=0", CUES="hold@4 raise@4")
+    project.wait_for_cue("hold-4-0")
+    (forkserver,) = psutil.Process(launcher.pid).children()
+    forkserver.suspend()
+    (project.run / "go").touch()
+    project.wait_for_cue("raise-4-0")
+    time.sleep(1.5)  # longer than the supervisor's tick
+    forkserver.resume()
+    assert "ended at step 3" in project.finish(launcher, 1)
 
 
 def test_lasting_fault_fails_after_a_few_tries_with_its_traceback(project):

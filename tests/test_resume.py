@@ -45,7 +45,7 @@ def test_one_signalled_rank_stops_all_at_one_step_and_the_same_command_continues
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_signal_to_every_process_still_saves_and_leaves_nothing(project, undisturbed, method):
-    launcher = project.start_training(f"+workers={method}", CUES="hold@4")
+    launcher = project.start_training(f"+workers={method}", "launch.checkpoint_every=1h", CUES="hold@4")
     project.wait_for_cue("hold-4-0")
     for number in (signal.SIGUSR2, signal.SIGTERM, signal.SIGTERM):
         for process in project.processes():
