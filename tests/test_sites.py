@@ -109,11 +109,11 @@ def test_container_without_slurms_commands_comes_back_whatever_setup_does_to_the
         f"""
         python: env PATH=/nowhere {sys.executable}
         comment: ${{oc.env:SBATCH_COMMENT}}
-        setup: ['set -eu', 'job=mine files=mine', 'echo "${{note}}" > note']
+        setup: ['set -eu', 'job=mine files=mine', 'echo "${{note}}" > note', 'echo ${{job}} ${{files}}']
         """,
     )
     note = '"; touch pwned; $(touch pwned)'
-    options = ["+slurm=site", f"+note='{note}'"]
+    options = ["+slurm=site", f"+note='{note}'", "+job=a", "+files=b"]
     cluster.train(*options, "--wait", CUES="stop@4", SBATCH_COMMENT="mine")
     assert (cluster.status()["endings"], cluster.steps()) == (["told to stop", "completed"], list(range(1, 31)))
     assert (cluster.path / "note").read_text() == note + "\n" and not (cluster.path / "pwned").exists()

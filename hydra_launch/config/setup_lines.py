@@ -25,7 +25,7 @@ def for_the_shell(line: str, config: DictConfig) -> str:
     parts, assignments = list(spans(line)), ""
     for index, part in enumerate(parts):
         if part.startswith("${"):
-            name = "hl_" + re.sub(r"\W", "_", part[2:-1], flags=re.ASCII)
+            name = "hl_key_" + re.sub(r"\W", "_", part[2:-1], flags=re.ASCII)  # never one of the script's own
             assignments += f"{name}={shlex.quote(str(OmegaConf.select(config, part[2:-1])))}; "
             parts[index] = escaped(f"${{{name}}}")
     return assignments + OmegaConf.create(["".join(parts)])[0]
