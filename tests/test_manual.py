@@ -33,6 +33,11 @@ def test_commands_work(cluster, page):
     assert {status["state"] for status in cluster.statuses()} <= {"completed"}
 
 
+def test_example_loop_resumes_exactly(project):
+    project.write("example.py", blocks("README.md", "python")[0])
+    assert "PASSED" in project("drill", "entry=example:main", "+lr=0.01", "+epochs=5", "num_gpus=2")
+
+
 def test_example_profile_is_accepted(project):
     project.write("configs/slurm/example.yaml", blocks("clusters.md", "yaml")[0])
     assert "#SBATCH --time=720" in project("+slurm=example", "--dry-run")

@@ -22,7 +22,7 @@ from hydra_launch.config import keys, setup_lines
 from hydra_launch.config.freeze import escaped
 from hydra_launch.config.layout import BUNDLED
 from hydra_launch.config.overrides import apply_overrides, plain, spelled
-from hydra_launch.config.settings import resolving
+from hydra_launch.config.settings import resolved, resolving
 from hydra_launch.config.sources import config_loader, user_configs
 from hydra_launch.config.yaml_files import read_yaml
 from hydra_launch.errors import UsageError, suggestion
@@ -205,10 +205,7 @@ def settle_profile(config: DictConfig) -> None:
     ]
     with resolving():
         for key in (key for key, value in written.items() if "${oc.env:" in str(value)):
-            value = config.slurm[key]
-            config.slurm[key] = escaped(
-                OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
-            )
+            config.slurm[key] = escaped(resolved(config, f"slurm.{key}"))
 
 
 def _add_launcher_keys(config: DictConfig) -> None:

@@ -61,7 +61,7 @@ def resolving() -> Iterator[None]:
 
 def read_settings(config: DictConfig) -> Settings:
     with resolving():
-        values = {key: _resolved(config, key) for key in keys.TOP if key not in _LATE}
+        values = {key: resolved(config, key) for key in keys.TOP if key not in _LATE}
         if values["slurm"]:
             lines = cast(list[str], OmegaConf.to_container(config.slurm.setup))
             values["slurm"]["setup"] = [setup_lines.for_the_shell(line, config) for line in lines]
@@ -86,10 +86,10 @@ def settings_of(values: Mapping[str, Any], config: Callable[[], DictConfig]) -> 
     return _known[written]
 
 
-def _resolved(config: DictConfig, key: str) -> Any:
+def resolved(config: DictConfig, key: str) -> Any:
     value = OmegaConf.select(config, key, throw_on_missing=True)
     if isinstance(value, DictConfig):
-        return {name: _resolved(config, f"{key}.{name!s}") for name in value if f"{key}.{name!s}" not in _LATE}
+        return {name: resolved(config, f"{key}.{name!s}") for name in value if f"{key}.{name!s}" not in _LATE}
     return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_list(value) else value
 
 

@@ -97,10 +97,12 @@ def continued(status: Status, point: Point, changes: tuple[str, ...], new_code: 
 
 def _failed_at_the_start(status: Status) -> bool:
     """Such a run has nothing to lose, and its code has probably been mended. Without `Run`, only time can tell."""
+    if status.state is not State.FAILED:
+        return False
     attempts = status.history.attempts
     saved = checkpoints.saved(status.run.checkpoints) or any(attempt.saved_step for attempt in attempts)
     unseen = sum(attempt.seen - attempt.began for attempt in attempts if not attempt.uses_run)
-    return status.state is State.FAILED and not saved and unseen < 120
+    return not saved and unseen < 120
 
 
 def evaluation(point: Point, run: RunFolder, cwd: Path, new_code: bool) -> Plan:

@@ -137,10 +137,10 @@ class Restorer:
         if id(live) in self._refilled:  # it stood in two places, which may have parted
             return False
         self._refilled[id(live)] = live
-        if isinstance(live, np.ndarray) and (live.shape, live.dtype, live.flags.writeable) == (
-            saved.shape,
-            saved.dtype,
-            True,
+        if (
+            isinstance(live, np.ndarray)
+            and live.flags.writeable
+            and (live.shape, live.dtype) == (saved.shape, saved.dtype)
         ):
             live[...] = saved
         elif isinstance(live, set):
