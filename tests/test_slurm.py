@@ -104,9 +104,21 @@ def test_limit_that_an_admin_shortens_is_followed(cluster, undisturbed):
 
 
 def test_rank_that_cannot_be_killed_does_not_lose_the_job_at_its_limit(cluster):
-    cluster.submit("slurm.time=1", "launch.checkpoint_every=2", CUES="hold@5")
-    cluster.wait_for_cue("hold-5-0")
-    cluster.supervisors()[0].children()[0].suspend()  # the forkserver, which would do the killing
+    cluster.write(
+        "site/sitecustomize.py",
+        """
+        import os, sys
+        if "forkserver" in " ".join(sys.orig_argv) and "SLURM_RESTART_COUNT" not in os.environ:
+            os.kill = lambda *_: None  # as for a rank that is stuck in the kernel
+        """,
+    )
+    options = ["slurm.time=1", "launch.checkpoint_every=2"]
+    job = cluster.submit(*options, CUES="hold@5", PYTHONPATH=str(cluster.path / "site"))
+    wait_until(lambda: cluster.lab.job(job)["State"] in ("PENDING", "TIMEOUT") and cluster.steps(), "its end", 150)
+    assert cluster.lab.job(job)["RestartCnt"] == "1"
+    cluster.lab.run(
+        "scontrol", "update", f"JobId={job}", "StartTime=now+3"
+    )  # it was too slow to leave for a short wait
     assert (cluster.wait()["state"], cluster.status()["endings"]) == ("completed", ["time limit", "completed"])
 
 
