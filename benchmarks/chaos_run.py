@@ -8,7 +8,7 @@ from collections import Counter
 
 from harness import Lab, scratch_project
 
-from chaos import EPOCHS, Chaos  # isort: skip
+from support.chaos import EPOCHS, Chaos  # isort: skip
 
 FAULTS_A_RUN = 15
 

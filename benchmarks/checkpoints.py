@@ -19,9 +19,9 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
+from hydra_launch.pytorch import devices
 from hydra_launch.runs.folder import RunFolder
-from hydra_launch.training import devices
-from hydra_launch.training.keeper import Keeper
+from hydra_launch.training.tracked_state import TrackedState
 
 CASES = {
     "small": (2000, 1024),
@@ -34,7 +34,7 @@ SAVES = 7
 
 class Ours:
     def __init__(self, model, folder, device):
-        self.keeper, self.step = Keeper(RunFolder(folder), 0, 1, device, None, False), 0
+        self.keeper, self.step = TrackedState(RunFolder(folder), 0, 1, device, None, False), 0
         self.keeper.track({"model": model})
 
     def save(self, urgent=False):

@@ -9,8 +9,8 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
 
-from lab import Lab, wait_until
-from project import Project
+from support.lab import Lab, wait_until
+from support.project import Project
 
 __all__ = ["Lab", "Project", "compare", "median", "scratch_project", "timed", "wait_until"]
 

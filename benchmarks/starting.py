@@ -6,7 +6,7 @@ from pathlib import Path
 
 from harness import Lab, compare, median, scratch_project, wait_until
 
-import crowd  # isort: skip
+from support import crowd  # isort: skip
 
 # One program for both sides. Its last rank is killed once, at step 5, if there is a file `kill`.
 TRAINING = """

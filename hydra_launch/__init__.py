@@ -4,12 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from hydra_launch.commands.decorator import main
+    from hydra_launch.cli.decorator import main
     from hydra_launch.training.run import Run, current
 
 __all__ = ["Run", "current", "main"]
 
-_HOMES = {"Run": "training.run", "current": "training.run", "main": "commands.decorator"}
+_HOMES = {"Run": "training.run", "current": "training.run", "main": "cli.decorator"}
 
 
 def __getattr__(name: str) -> Any:

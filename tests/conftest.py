@@ -5,21 +5,15 @@ import shutil
 
 import pytest
 from hypothesis import settings
-from lab import Lab, obstacle
-from project import Project
+
+from support.lab import Lab, obstacle
+from support.needs import need
+from support.project import Project
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
-
-
-def need(what, missing):
-    """CI must run everything that needs no GPU."""
-    if missing and os.environ.get("CI"):
-        pytest.fail(f"{what}: {missing}")
-    if missing:
-        pytest.skip(missing)
 
 
 @pytest.fixture(scope="session")

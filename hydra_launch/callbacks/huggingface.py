@@ -10,14 +10,14 @@ from typing import Any
 from transformers import TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
-from hydra_launch.callbacks.guest import Guest
+from hydra_launch.callbacks.library_loop import LibraryLoop
 from hydra_launch.runs.files import read_json, write_json
 
 
 class Resume(TrainerCallback):
     def __init__(self) -> None:
-        self._guest = Guest("huggingface")
-        self._latest = self._guest.folder / "latest.json"
+        self._loop = LibraryLoop("huggingface")
+        self._latest = self._loop.folder / "latest.json"
 
     @property
     def checkpoint(self) -> str | None:
@@ -27,17 +27,17 @@ class Resume(TrainerCallback):
         return path if path is None or Path(path).exists() else get_last_checkpoint(Path(path).parent)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **more: Any) -> None:
-        self._guest.begin(state.global_step, args.process_index, args.world_size)
+        self._loop.begin(state.global_step, args.process_index, args.world_size)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **more: Any) -> None:
-        self._guest.wants_save(state.global_step)
+        self._loop.wants_save(state.global_step)
         if state.global_step >= state.max_steps:
-            self._guest.cadence.stopping = False
-        control.should_save |= self._guest.cadence.stopping
+            self._loop.cadence.stopping = False
+        control.should_save |= self._loop.cadence.stopping
 
     def on_save(self, args: Any, state: Any, control: Any, **more: Any) -> None:
-        self._guest.peers.any(True)  # every rank has written its part
+        self._loop.peers.any(True)  # every rank has written its part
         if args.process_index == 0:
-            self._guest.folder.mkdir(parents=True, exist_ok=True)
+            self._loop.folder.mkdir(parents=True, exist_ok=True)
             write_json(self._latest, str(Path(args.output_dir, f"checkpoint-{state.global_step}").absolute()))
-        self._guest.saved(state.global_step)
+        self._loop.saved(state.global_step)

@@ -1,1 +1,1 @@
-"""The command line and its output."""
+"""Holds only the name by which every `launch.py` calls the command line."""

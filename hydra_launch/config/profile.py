@@ -38,6 +38,11 @@ class Profile:
     srun_args: tuple[str, ...]
     array_parallelism: int | None
 
+    @property
+    def warning_lead(self) -> int:
+        """Seconds from Slurm's warning to the limit. A lead as long as the limit would have it warn at once."""
+        return max(1, int(min(self.signal_delay, (self.time_limit or math.inf) / 2)))
+
     def option(self, name: str) -> str | bool | None:
         return dict(self.options).get(name)
 

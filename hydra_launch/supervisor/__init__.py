@@ -1,1 +1,1 @@
-"""Starts ranks, watches them, and decides what follows each ending."""
+"""Runs in a supervisor: starts ranks, watches them, judges each ending and makes the next move."""

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from hydra_launch.runs.attempt import Cause, Ending
-from hydra_launch.training.link import Message
+from hydra_launch.training.supervisor_channel import Message
 
 
 class Crew:

@@ -5,14 +5,14 @@ import signal
 from pathlib import Path
 
 from hydra_launch.runs.attempt import Cause
-from hydra_launch.training.link import Message
+from hydra_launch.training.supervisor_channel import Message
 
 # How a rank fails when it is one of its peers that went.
 _VICTIM = re.compile(
     r"Connection (closed|reset) by peer|gloo/transport|Dist(Backend|Network|Store)Error"
     r"|ncclRemoteError|NCCL.*(abort|timeout)"
 )
-_WAITING = re.compile(r"torch/(distributed|autograd|cuda|nn/parallel)/|hydra_launch/training/")
+_WAITING = re.compile(r"torch/(distributed|autograd|cuda|nn/parallel)/|hydra_launch/(training|checkpoint|pytorch)/")
 _OUT_OF_MEMORY = re.compile(r"MemoryError|out of memory|can't allocate memory")
 
 

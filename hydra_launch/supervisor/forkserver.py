@@ -21,9 +21,9 @@ from pathlib import Path
 import psutil
 
 from hydra_launch.config.layout import PACKAGE
-from hydra_launch.supervisor.tree import background
-from hydra_launch.training.link import Message
+from hydra_launch.supervisor.connections import background
 from hydra_launch.training.stopping import STOP_SIGNALS
+from hydra_launch.training.supervisor_channel import Message
 
 _FRAME = 4096
 _MARK = "HYDRA_LAUNCH_FORKSERVER"

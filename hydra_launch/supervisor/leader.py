@@ -12,11 +12,11 @@ from hydra_launch.config.settings import Settings
 from hydra_launch.runs.attempt import Attempt, Cause, Ending, Move
 from hydra_launch.runs.files import write_json
 from hydra_launch.supervisor import policy
+from hydra_launch.supervisor.allocation import Allocation
+from hydra_launch.supervisor.connections import Member, listen
 from hydra_launch.supervisor.crew import Crew
-from hydra_launch.supervisor.site import Site
-from hydra_launch.supervisor.tree import Place, listen
 from hydra_launch.supervisor.watch import Watch
-from hydra_launch.training.link import Message
+from hydra_launch.training.supervisor_channel import Message
 
 _MOVES = {
     Move.FINISH: "Done.",
@@ -31,8 +31,8 @@ class Leader:
     def __init__(
         self,
         settings: Settings,
-        place: Place,
-        site: Site,
+        place: Member,
+        site: Allocation,
         reports: "queue.SimpleQueue[Message]",
         order: Callable[[Message], None],
         local_step: Callable[[], int | None],

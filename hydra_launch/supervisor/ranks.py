@@ -16,9 +16,9 @@ from hydra_launch.config.settings import Settings
 from hydra_launch.runs.files import tail
 from hydra_launch.runs.folder import RunFolder
 from hydra_launch.supervisor import diagnosis
+from hydra_launch.supervisor.connections import Member, background
 from hydra_launch.supervisor.forkserver import Forkserver
-from hydra_launch.supervisor.tree import Place, background
-from hydra_launch.training.link import Message, Page
+from hydra_launch.training.supervisor_channel import Message, Page
 
 DUMP_SIGNAL = signal.SIGQUIT
 
@@ -42,7 +42,7 @@ class Ranks:
     def __init__(
         self,
         settings: Settings,
-        place: Place,
+        place: Member,
         server: Callable[[], Forkserver],
         gpus: Sequence[str] | None = None,
     ) -> None:
@@ -114,7 +114,7 @@ class Ranks:
             os.close(listener)
         for offset, number in enumerate(self._place.ranks):
             task = order | {
-                "module": "hydra_launch.supervisor.worker",
+                "module": "hydra_launch.rank.start",
                 "rank": number,
                 "local_rank": self._place.first_local_rank + offset,
                 "machine": self._place.machine,

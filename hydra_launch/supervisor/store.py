@@ -6,7 +6,7 @@ So the port is never raced for, a local run listens on loopback only, and the st
 import select
 import signal
 
-from hydra_launch.training.link import Message
+from hydra_launch.training.supervisor_channel import Message
 
 
 def main(task: Message, listener: int) -> None:

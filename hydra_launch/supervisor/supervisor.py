@@ -13,25 +13,25 @@ from omegaconf import DictConfig
 
 from hydra_launch.config.settings import Settings, read_environment
 from hydra_launch.runs.attempt import Move
+from hydra_launch.supervisor.allocation import Allocation
+from hydra_launch.supervisor.connections import Connections, Member, background
 from hydra_launch.supervisor.forkserver import Forkserver
 from hydra_launch.supervisor.leader import Leader
 from hydra_launch.supervisor.ranks import Ranks
-from hydra_launch.supervisor.site import Site
-from hydra_launch.supervisor.tree import Place, Tree, background
-from hydra_launch.training.link import Message
 from hydra_launch.training.stopping import STOP_SIGNALS
+from hydra_launch.training.supervisor_channel import Message
 
 # The first optimizer imports torch._dynamo, which costs as much as torch itself.
-_PRELOAD = ("torch", "torch._dynamo", "hydra_launch.training.run", "hydra_launch.supervisor.entry")
+_PRELOAD = ("torch", "torch._dynamo", "hydra_launch.training.run", "hydra_launch.rank.entry")
 
 
 class Supervisor:
-    def __init__(self, settings: Settings, place: Place, ranks: Ranks, site: Site | None) -> None:
+    def __init__(self, settings: Settings, place: Member, ranks: Ranks, site: Allocation | None) -> None:
         """Only the first supervisor leads, and so has a `site`."""
         self._settings, self._place, self._ranks, self._site = settings, place, ranks, site
         self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._reports: queue.SimpleQueue[Message] = queue.SimpleQueue()
-        self._tree = Tree(place, on_order=self._inbox.put, on_report=self._reports.put)
+        self._tree = Connections(place, on_order=self._inbox.put, on_report=self._reports.put)
         self._signalled_at = float("inf")
 
     def signal(self, number: int) -> None:
@@ -68,7 +68,7 @@ class Supervisor:
                 case _:
                     self._ranks.handle(message)
 
-    def _lead(self, site: Site) -> None:
+    def _lead(self, site: Allocation) -> None:
         # A requeue signals every process of the job. The commands that this thread runs inherit its mask, and live.
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         leader = Leader(self._settings, self._place, site, self._reports, self._tree.order, lambda: self._ranks.step)
@@ -90,7 +90,7 @@ class Forkservers:
         # Read when torch loads, so it is too late to set these in a rank.
         environment = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, cores)))}
         environment |= read_environment(config)
-        preload = ("hydra_launch.supervisor.worker", *(_PRELOAD if settings.entry else ()))
+        preload = ("hydra_launch.rank.start", *(_PRELOAD if settings.entry else ()))
         server = self._server
         if not (server and server.is_alive and (server.environment, server.preload) == (environment, preload)):
             self.close()

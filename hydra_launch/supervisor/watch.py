@@ -9,9 +9,9 @@ from collections.abc import Callable
 from hydra_launch.config.settings import Settings
 from hydra_launch.config.units import spoken
 from hydra_launch.runs.attempt import Attempt, Cause, Ending
+from hydra_launch.supervisor.allocation import Allocation, Notice
 from hydra_launch.supervisor.crew import Crew, name_ranks
-from hydra_launch.supervisor.site import Notice, Site
-from hydra_launch.training.link import Message
+from hydra_launch.training.supervisor_channel import Message
 
 _CULPRIT_WAIT = 2.0  # after a victim's report, for the report of the rank that it fell victim to
 _CLEAR_WAIT = 120.0  # for killed ranks to be gone
@@ -24,7 +24,7 @@ class Watch:
         self,
         attempt: Attempt,
         settings: Settings,
-        site: Site,
+        site: Allocation,
         crew: Crew,
         local_step: Callable[[], int | None],
         publish: Callable[[Attempt], None],

@@ -1,1 +1,1 @@
-"""What runs inside a rank, and the only part that user code touches."""
+"""Runs in the user's loop: `Run`, with its steps, data and metrics."""

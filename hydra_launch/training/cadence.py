@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable
 
 from hydra_launch.config.settings import Interval
-from hydra_launch.training.link import Page
-from hydra_launch.training.peers import Peers
+from hydra_launch.pytorch.peers import Peers
+from hydra_launch.training.supervisor_channel import Page
 
 _VOTE_EVERY = 0.25  # seconds
 _LONGEST_STRIDE = 32  # steps between votes

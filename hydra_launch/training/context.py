@@ -11,7 +11,7 @@ from hydra_launch.config import keys
 from hydra_launch.config.names import folder_name
 from hydra_launch.config.settings import Settings, read_settings
 from hydra_launch.runs.folder import OUTPUTS, RunFolder
-from hydra_launch.training.link import RUN_DIR
+from hydra_launch.training.supervisor_channel import RUN_DIR
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 from hydra_launch.errors import UsageError
-from hydra_launch.training import rng
+from hydra_launch.pytorch import rng
 
 Order = tuple[int, list[int]]  # the pass's seed, and one rank's samples of one batch
 

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from hydra_launch.errors import UsageError
+from hydra_launch.pytorch import devices
 from hydra_launch.runs.folder import RunFolder
-from hydra_launch.training import devices
 from hydra_launch.training.tensorboard import EventFile
 
 

@@ -10,13 +10,14 @@ from typing import Any, Literal, TypeVar
 import torch.distributed as dist
 
 from hydra_launch.errors import UsageError
-from hydra_launch.training import context, devices, tracing
-from hydra_launch.training.keeper import Keeper
-from hydra_launch.training.link import link
+from hydra_launch.pytorch import devices
+from hydra_launch.training import context, tracing
 from hydra_launch.training.loader import Loader
 from hydra_launch.training.loop import Loop
 from hydra_launch.training.metrics import Metrics
 from hydra_launch.training.stopping import shield_children
+from hydra_launch.training.supervisor_channel import channel
+from hydra_launch.training.tracked_state import TrackedState
 
 Batch = TypeVar("Batch")
 
@@ -31,7 +32,7 @@ class Run:
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
         self._context, self._settings = known, known.settings
         self._metrics = Metrics(known.folder)
-        link().send("progress", fields={"uses_run": True})
+        channel().send("progress", fields={"uses_run": True})
 
     @property
     def step(self) -> int:
@@ -59,7 +60,7 @@ class Run:
         Takes whatever has `state_dict` and `load_state_dict`, random generators, tensors, arrays and containers.
         """
         _ = self._loop
-        self._keeper.track(state)
+        self._tracked.track(state)
 
     def epochs(self, count: int) -> Iterator[int]:
         """`range(count)`, from the epoch at which the run stopped."""
@@ -80,7 +81,7 @@ class Run:
             raise UsageError(f"run.keep_best needs mode='max' or mode='min', not {mode!r}.")
         if self._settings.eval_only:
             return False
-        return self._keeper.keep_best(
+        return self._tracked.keep_best(
             self._loop.step, float(score) if self.rank == 0 else 0, 1 if mode == "max" else -1
         )
 
@@ -89,9 +90,9 @@ class Run:
         return "_loop" in vars(self)
 
     @cached_property
-    def _keeper(self) -> Keeper:
+    def _tracked(self) -> TrackedState:
         self.dir.mkdir(parents=True, exist_ok=True)
-        return Keeper(
+        return TrackedState(
             self._context.folder,
             self.rank,
             self.world_size,
@@ -102,23 +103,23 @@ class Run:
 
     @cached_property
     def _loop(self) -> Loop:
-        keeper = self._keeper
-        loop = Loop(keeper, self._metrics, self._settings, self._context.seed, self.device)
-        if self._settings.eval_only and not (keeper.seed or keeper.resumed):
+        tracked = self._tracked
+        loop = Loop(tracked, self._metrics, self._settings, self._context.seed, self.device)
+        if self._settings.eval_only and not (tracked.seed or tracked.resumed):
             raise UsageError("eval_only has no weights to evaluate. Give launch.init_from, or the output_dir of a run.")
-        if self._settings.eval_only and keeper.seed and keeper.seed.checkpoint:
-            loop.step = keeper.seed.checkpoint.step
-        if self.rank == 0 and keeper.resumed:
-            print(f"Resuming from step {keeper.resumed.step} ({keeper.resumed.path}).")
-            self._metrics.open(keeper.resumed.step, keeper.resumed.manifest["metrics_bytes"], loop.report)
+        if self._settings.eval_only and tracked.seed and tracked.seed.checkpoint:
+            loop.step = tracked.seed.checkpoint.step
+        if self.rank == 0 and tracked.resumed:
+            print(f"Resuming from step {tracked.resumed.step} ({tracked.resumed.path}).")
+            self._metrics.open(tracked.resumed.step, tracked.resumed.manifest["metrics_bytes"], loop.report)
         elif self.rank == 0:
             self._metrics.open(None, 0, loop.report)
-        tracing.attach(loop, keeper, self._context.folder, self.device)
+        tracing.attach(loop, tracked, self._context.folder, self.device)
         return loop
 
     def _nothing(self) -> Iterator[Any]:
         _ = self._loop
-        self._keeper.check_seed()
+        self._tracked.check_seed()
         return iter(())
 
     def _finish(self) -> None:
@@ -156,7 +157,7 @@ def finish() -> None:
 def salvage() -> None:
     """After an exception: gives a save that is under way a moment to be committed."""
     if _run and _run._has_begun:
-        _run._keeper.writer.wait(timeout=10)
+        _run._tracked.writer.wait(timeout=10)
 
 
 def _finish_script(run: Run, pid: int, own_group: bool) -> None:

@@ -9,7 +9,7 @@ from functools import cache
 from multiprocessing.process import BaseProcess
 from types import FrameType
 
-from hydra_launch.training.link import link
+from hydra_launch.training.supervisor_channel import channel
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR2, signal.SIGINT)
 
@@ -19,7 +19,7 @@ class Stopped(SystemExit):
 
 
 def stop() -> Stopped:
-    link().send("stopped")
+    channel().send("stopped")
     return Stopped(128 + (_received[0] if _received else signal.SIGTERM))
 
 
@@ -30,20 +30,20 @@ def begin_training(step: int, rank: int) -> None:
     """From here on a signal only asks to stop. The supervisor, if there is one, decides whether to."""
 
     def note(number: int, frame: FrameType | None) -> None:
-        if link().supervised:
-            link().send("signal", number=number)
+        if channel().supervised:
+            channel().send("signal", number=number)
         elif number == signal.SIGINT and number in _received:
             raise KeyboardInterrupt
         else:
-            link().page.ask_to_stop()
+            channel().page.ask_to_stop()
         _received.append(number)
 
     if threading.current_thread() is threading.main_thread():
         for number in STOP_SIGNALS:
             signal.signal(number, note)
-    link().page.step = step
+    channel().page.step = step
     if rank == 0:
-        link().send("progress", fields={"uses_run": True, "training_at": time.time(), "first_step": step})
+        channel().send("progress", fields={"uses_run": True, "training_at": time.time(), "first_step": step})
 
 
 @cache

@@ -14,33 +14,35 @@ import xxhash
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from hydra_launch.checkpoint import tracked
 from hydra_launch.errors import UsageError
+from hydra_launch.pytorch import rng
 from hydra_launch.runs.folder import RunFolder
-from hydra_launch.training import rng
-from hydra_launch.training.checkpoint import tracked
-from hydra_launch.training.keeper import Keeper
-from hydra_launch.training.link import DRILL
 from hydra_launch.training.loop import Loop
+from hydra_launch.training.supervisor_channel import DRILL
+from hydra_launch.training.tracked_state import TrackedState
 
 
-def attach(loop: Loop, keeper: Keeper, run: RunFolder, device: torch.device) -> None:
+def attach(loop: Loop, tracked_state: TrackedState, run: RunFolder, device: torch.device) -> None:
     if DRILL in os.environ:
-        loop.after_step = _Tracer(loop, keeper, run, device, json.loads(os.environ[DRILL]))
+        loop.after_step = _Tracer(loop, tracked_state, run, device, json.loads(os.environ[DRILL]))
 
 
 class _Tracer:
     """Its cues are `seconds` and `steps` to end at, and the steps at which to `stop`, `save` and `kill`."""
 
-    def __init__(self, loop: Loop, keeper: Keeper, run: RunFolder, device: torch.device, cues: dict[str, Any]) -> None:
-        self._loop, self._keeper, self._run, self._device, self._cues = loop, keeper, run, device, cues
+    def __init__(
+        self, loop: Loop, tracked_state: TrackedState, run: RunFolder, device: torch.device, cues: dict[str, Any]
+    ) -> None:
+        self._loop, self._tracked, self._run, self._device, self._cues = loop, tracked_state, run, device, cues
         self._began: float | None = None
         self._loops: dict[tuple[int, ...], int] = {}  # steps seen in each
 
     def __call__(self, batch: Any) -> None:
-        loop, peers = self._loop, self._keeper.peers
+        loop, peers = self._loop, self._tracked.peers
         self._began = self._began or time.monotonic()
         self._loops[loop.place] = self._loops.get(loop.place, 0) + 1
-        pieces = {"data": {"the batch": batch}, "rng": rng.get_state(self._device), "tracked": self._keeper.state}
+        pieces = {"data": {"the batch": batch}, "rng": rng.get_state(self._device), "tracked": self._tracked.state}
         untracked = dict(self._untracked(sys._getframe(2)))
         digests = {
             kind: {name: _digest(value) for name, value in found.items()}
@@ -57,7 +59,7 @@ class _Tracer:
         if loop.step == self._cues.get("save"):
             loop.cadence.due = True
         if loop.step == self._cues.get("kill") and not (done := self._run.path / f"killed-{peers.rank}").exists():
-            self._keeper.writer.wait()
+            self._tracked.writer.wait()
             done.touch()
             peers.any(True)
             if peers.rank == peers.world_size - 1:
@@ -65,10 +67,12 @@ class _Tracer:
 
     def _untracked(self, frame: FrameType | None) -> Iterator[tuple[str, Any]]:
         """What has a state in the user's frames, but is in no checkpoint."""
-        parts = [part for value in self._keeper.state.values() for part in (value, *tracked.stateful_parts(value))]
+        parts = [part for value in self._tracked.state.values() for part in (value, *tracked.stateful_parts(value))]
         kept = set(map(id, parts))
         weights = {id(p) for part in parts if isinstance(part, nn.Module) for p in part.parameters()}
-        while frame and not frame.f_globals.get("__name__", "").startswith(("hydra_launch.supervisor", "runpy")):
+        while frame and not frame.f_globals.get("__name__", "").startswith(
+            ("hydra_launch.rank", "hydra_launch.supervisor", "runpy")
+        ):
             for name, value in _variables(frame):
                 if id(value) not in kept and _needs_tracking(value, weights):
                     kept.add(id(value))

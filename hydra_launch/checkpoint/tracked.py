@@ -1,0 +1,179 @@
+"""The objects given to `run.track`: taking their state, and putting it back into the same objects."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from hydra_launch.checkpoint.encoding import Encoder, Node, decode
+from hydra_launch.errors import UsageError
+from hydra_launch.pytorch import ddp, rng
+
+# Fetches a tensor by name, laid out like the second argument. With False it may lend the file's own memory.
+Read = Callable[[str, Any, bool], torch.Tensor]
+
+
+def is_stateful(value: Any) -> bool:
+    return isinstance(value, rng.GENERATORS) or (
+        hasattr(type(value), "state_dict") and hasattr(value, "load_state_dict")
+    )
+
+
+def stateful_parts(value: Any) -> Iterator[Any]:
+    """The value itself, or the models, optimizers and the like in a tracked dict or list."""
+    if is_stateful(value):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from stateful_parts(item)
+
+
+def check(name: str, value: Any) -> None:
+    if not (is_stateful(value) or isinstance(value, dict | list | torch.Tensor | np.ndarray | set | collections.deque)):
+        raise UsageError(
+            f"run.track({name}=...) cannot restore a {type(value).__name__} in place.\n"
+            f"Track a dict that holds it, and read it from there: state = {{'{name}': ...}}; run.track(state=state)"
+        )
+    StateEncoder().encode(value, name)
+
+
+def weights_of(module: nn.Module) -> dict[str, Any]:
+    """A module's state under the keys that it has when bare. Parameters stay parameters."""
+    module = ddp.bare(module)
+    state = (
+        module.state_dict(keep_vars=True) if type(module).state_dict is nn.Module.state_dict else module.state_dict()
+    )
+    return {key.replace("_orig_mod.", ""): value for key, value in state.items()}
+
+
+def load_weights(module: nn.Module, weights: Mapping[str, Any]) -> None:
+    module = ddp.bare(module)
+    state = module.state_dict()  # for the versions of its layers, which it carries as an attribute
+    keys = {key.replace("_orig_mod.", ""): key for key in state}
+    state.clear()
+    state.update({keys.get(key, key): value for key, value in weights.items()})
+    module.load_state_dict(state)
+
+
+class StateEncoder(Encoder):
+    """Also encodes objects that have a state of their own."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.buffers: set[int] = set()  # ids; these may differ between ranks in any model
+        self._inside: str | None = None
+
+    def _rare(self, value: Any, path: str) -> Node:
+        if not is_stateful(value) or self._inside:
+            return super()._rare(value, path)
+        self._inside = path
+        try:
+            if isinstance(value, nn.Module):
+                weights = weights_of(value)
+                self.buffers.update(id(tensor) for tensor in weights.values() if not isinstance(tensor, nn.Parameter))
+                return {"module": self.encode(weights, path)}
+            state = rng.state_of(value) if isinstance(value, rng.GENERATORS) else value.state_dict()
+            return {"object": self.encode(state, path)}
+        finally:
+            self._inside = None
+
+
+class Restorer:
+    def __init__(self, read: Read) -> None:
+        self._read = read
+        self._filled: dict[int, str] = {}  # by address, the name of what was put there
+        self._refilled: dict[int, Any] = {}
+
+    def restore(self, name: str, live: Any, node: Node) -> None:
+        try:
+            if self._put(live, node) is not live:
+                raise ValueError(f"it was not a {type(live).__name__} of this shape")
+        except (RuntimeError, ValueError, KeyError) as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise UsageError(f"the checkpoint's '{name}' does not fit: {' '.join(str(error).split())}") from error
+
+    def value(self, node: Node, like: Any = None) -> Any:
+        return decode(node, lambda name, template: self._read(name, template, True), like)
+
+    def _put(self, live: Any, node: Node) -> Any:
+        """Fills `live` where that is possible, so that other references to it stay true. Returns what to keep."""
+        tag, content = next(iter(node.items())) if isinstance(node, dict) else (None, node)
+        if tag in ("module", "object"):
+            if not is_stateful(live):
+                raise ValueError("it held an object with a state_dict, where there is none now")
+            self._load(live, content)
+        elif tag == "tensor" and isinstance(live, torch.Tensor):
+            saved = self._read(content, live, True)
+            # At the start, one tensor may stand in two places that have since parted, as in best = model.state_dict().
+            if (saved.shape, saved.dtype) != (live.shape, live.dtype) or not self._claim(live, content):
+                return saved
+            live.detach().copy_(saved)
+        elif (
+            tag in ("dict", "OrderedDict", "Counter", "defaultdict")
+            and isinstance(live, dict)
+            and type(live).__name__ == tag
+        ):
+            keys = (self.value(key) for key, _ in content)
+            items = {key: self._put(live.get(key), child) for key, (_, child) in zip(keys, content, strict=True)}
+            live.clear()
+            (collections.OrderedDict.update if tag == "OrderedDict" else dict.update)(live, items)
+        elif isinstance(node, list) and type(live) is list:
+            live[:] = [self._put(live[index] if index < len(live) else None, child) for index, child in enumerate(node)]
+        elif tag == "tuple" and type(live) is tuple and len(live) == len(content):
+            return tuple(map(self._put, live, content))
+        else:
+            saved = self.value(node, live)
+            return live if type(saved) is type(live) and self._refill(live, saved) else saved
+        return live
+
+    def _refill(self, live: Any, saved: Any) -> bool:
+        """The other kinds of value that change in place."""
+        if id(live) in self._refilled:  # it stood in two places, which may have parted
+            return False
+        self._refilled[id(live)] = live
+        if (
+            isinstance(live, np.ndarray)
+            and live.flags.writeable
+            and (live.shape, live.dtype) == (saved.shape, saved.dtype)
+        ):
+            live[...] = saved
+        elif isinstance(live, set):
+            live.clear()
+            live.update(saved)
+        elif isinstance(live, collections.deque) and live.maxlen == saved.maxlen:
+            live.clear()
+            live.extend(saved)
+        elif dataclasses.is_dataclass(live) and not live.__dataclass_params__.frozen:  # type: ignore[union-attr]
+            for field in dataclasses.fields(live):
+                setattr(live, field.name, getattr(saved, field.name))
+        else:
+            return False
+        return True
+
+    def _load(self, live: Any, node: Node) -> None:
+        if isinstance(live, rng.GENERATORS):
+            rng.restore(live, self.value(node))
+        elif isinstance(live, nn.Module):
+            load_weights(live, decode(node, self._lend, weights_of(live)))
+        elif isinstance(live, Optimizer):
+            # Its state may not exist yet, but is sharded as its parameters are.
+            parameters = [parameter for group in live.param_groups for parameter in group["params"]]
+            live.state.clear()  # or a GPU would have to hold it twice
+            live.load_state_dict(self.value(node, {"state": dict(enumerate(parameters))}))
+        else:
+            live.load_state_dict(self.value(node, live.state_dict()))
+
+    def _lend(self, name: str, like: Any) -> torch.Tensor:
+        """`load_state_dict` copies parameters and buffers itself, but may keep a module's extra state."""
+        if isinstance(like, torch.Tensor):
+            self._claim(like, name)
+        return self._read(name, like, "_extra_state" in name)
+
+    def _claim(self, tensor: torch.Tensor, name: str) -> bool:
+        return self._filled.setdefault(tensor.data_ptr() or id(tensor), name) == name

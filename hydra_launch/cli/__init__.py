@@ -1,0 +1,1 @@
+"""Runs in your terminal: arguments in, text out, and an exit status."""

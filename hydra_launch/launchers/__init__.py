@@ -1,1 +1,0 @@
-"""A plan in, started runs out: on this machine or on Slurm."""

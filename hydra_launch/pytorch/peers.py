@@ -1,0 +1,67 @@
+"""Small agreements among the ranks, on the CPU and apart from the training's own collectives."""
+
+import itertools
+import json
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from hydra_launch.pytorch.devices import PATIENCE
+
+_groups = itertools.count()  # all ranks make theirs in the same order
+
+
+class Peers:
+    """A gloo group of its own, which survives the user's `destroy_process_group`. For one thread at a time."""
+
+    def __init__(self, rank: int, world_size: int) -> None:
+        self.rank, self.world_size = rank, world_size
+        # Held so that gloo's thread is never the one to free a tensor, which aborts a process that is exiting.
+        self._work: Any = None
+        if world_size > 1:
+            self._store = dist.PrefixStore(f"hydra_launch/{next(_groups)}", dist.distributed_c10d._get_default_store())
+            self._group: Any = dist.ProcessGroupGloo(self._store, rank, world_size, PATIENCE)
+
+    def start_vote(self, *numbers: int) -> Callable[[], list[int]]:
+        """Returns at once. What it returns waits for each number's maximum over the ranks."""
+        if self.world_size == 1:
+            return lambda: list(numbers)
+        ballot = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+        work = self._work = self._group.allreduce(ballot, dist.ReduceOp.MAX)
+
+        def result() -> list[int]:
+            work.wait()
+            return ballot.tolist()
+
+        return result
+
+    def any(self, flag: bool) -> bool:
+        return bool(self.start_vote(flag)()[0])
+
+    def sign(self, name: str) -> None:
+        """Unlike a vote, this binds no other rank to answer."""
+        if self.world_size > 1:
+            self._store.set(f"{name}/{self.rank}", "")
+
+    def all_sign(self, name: str, seconds: float) -> bool:
+        try:
+            if self.world_size > 1:
+                self._store.wait([f"{name}/{rank}" for rank in range(self.world_size)], timedelta(seconds=seconds))
+        except dist.DistError:
+            return False
+        return True
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, which must suit JSON."""
+        if self.world_size == 1:
+            return [value]
+        data = json.dumps(value).encode()
+        (size,) = self.start_vote(len(data))()
+        ours = torch.frombuffer(bytearray(data.ljust(size)), dtype=torch.uint8)
+        everyones = [torch.empty_like(ours) for _ in range(self.world_size)]
+        self._work = self._group.allgather([everyones], [ours])
+        self._work.wait()
+        return [json.loads(theirs.numpy().tobytes()) for theirs in everyones]

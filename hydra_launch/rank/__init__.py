@@ -1,0 +1,1 @@
+"""Runs in a rank, from the fork to the user's function."""

@@ -1,0 +1,1 @@
+"""Runs on the login side: reads runs, and changes none."""

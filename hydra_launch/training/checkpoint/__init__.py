@@ -1,1 +1,0 @@
-"""Tracked state to files and back. The format is described in docs/checkpoints.md."""

@@ -1,0 +1,1 @@
+"""Real jobs on the test cluster."""

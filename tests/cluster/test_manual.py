@@ -1,0 +1,29 @@
+"""The manual's commands and code, run as they are written."""
+
+import os
+import re
+import shutil
+import sys
+
+import pytest
+
+from support.project import REPOSITORY
+
+PAGES = {path.name: path.read_text() for path in [*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md")]}
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page], re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", ["README.md", "sweeps.md", "clusters.md", "your-code.md"])
+def test_commands_work(cluster, page):
+    # The cluster's GPUs are placeholders. `make` is what CI itself runs.
+    cluster.write(".config/hydra-launch/slurm/mycluster.yaml", "# @package _global_\nlaunch: {device: cpu}\nslurm: {}")
+    shutil.copy(REPOSITORY / "launch.py", cluster.path)
+    cluster.write("example.py", blocks("README.md", "python")[0])
+    scripts = [block for block in blocks(page, "sh") if not block.startswith("make")]
+    assert scripts
+    for script in scripts:
+        cluster("-ec", script, program=["bash"], PATH=f"{os.path.dirname(sys.executable)}:{cluster.env['PATH']}")
+    assert {status["state"] for status in cluster.statuses()} <= {"completed"}

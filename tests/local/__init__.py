@@ -1,0 +1,1 @@
+"""Real commands, processes and signals on this machine."""

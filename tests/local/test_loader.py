@@ -1,0 +1,40 @@
+"""`run.loader`"""
+
+import random
+
+import numpy as np
+import torch
+
+from hydra_launch.training.loader import Loader
+
+
+class Augmented:
+    def __init__(self, size):
+        self.size, self.loaded = size, []
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        self.loaded.append(index)
+        return index, random.random() + np.random.rand() + torch.rand(()).item()
+
+
+def loaders(dataset, batch_size, ranks, **options):
+    options = {"shuffle": True, "drop_last": False, "collate_fn": list} | options
+    return [Loader(dataset, batch_size, rank=rank, world_size=ranks, moment=tuple, **options) for rank in range(ranks)]
+
+
+def batches(found, sample=0, seed=0):
+    shares = list(zip(*(loader.from_sample(sample, seed) for loader in found), strict=True))
+    assert all(share for batch in shares for share in batch)
+    return [sorted(sample for share in batch for sample in share) for batch in shares]
+
+
+def test_workers_change_nothing_and_the_global_generators_are_left_alone():
+    state = torch.get_rng_state(), random.getstate()
+    plain = batches(loaders(Augmented(9), 4, 1, drop_last=True))
+    assert torch.equal(state[0], torch.get_rng_state()) and state[1] == random.getstate()
+    persistent = loaders(Augmented(9), 4, 1, drop_last=True, num_workers=2, persistent_workers=True)
+    assert batches(persistent, seed=1) != batches(persistent) == plain
+    assert [len(batch) for batch in plain] == [4, 4]

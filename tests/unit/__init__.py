@@ -1,0 +1,1 @@
+"""Logic alone: no other process and no root."""

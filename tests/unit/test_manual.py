@@ -1,0 +1,29 @@
+"""The manual's commands and code, run as they are written."""
+
+import re
+
+import pytest
+
+from hydra_launch.cli import arguments
+from hydra_launch.config import keys
+from support.project import REPOSITORY
+
+PAGES = {path.name: path.read_text() for path in [*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md")]}
+
+
+def test_reference_names_every_key_and_command():
+    names = [*(set(keys.TOP) - {"launch"}), *(f"launch.{key}" for key in keys.LAUNCH), *arguments.COMMANDS]
+    assert [name for name in names if f"`{name}" not in PAGES["reference.md"]] == []
+    assert [key for key in (*keys.PROFILE, *keys.COMMON_OPTIONS) if f"`{key}`" not in PAGES["clusters.md"]] == []
+
+
+@pytest.mark.parametrize("page", sorted(PAGES))
+def test_links_lead_somewhere(page):
+    folder = REPOSITORY if (REPOSITORY / page).exists() else REPOSITORY / "docs"
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page]):
+        file = folder / (target or page)
+        assert file.exists(), target
+        headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], (
+            anchor
+        )
