@@ -16,12 +16,13 @@ from pathlib import Path
 import psutil
 import torch
 import torch.distributed.checkpoint as dcp
+from harness import scratch_project
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 from hydra_launch.pytorch import devices
-from hydra_launch.runs.folder import RunFolder
-from hydra_launch.training.tracked_state import TrackedState
+
+from support.saving import save, tracking  # isort: skip
 
 CASES = {
     "small": (2000, 1024),
@@ -34,13 +35,12 @@ SAVES = 7
 
 class Ours:
     def __init__(self, model, folder, device):
-        self.keeper, self.step = TrackedState(RunFolder(folder), 0, 1, device, None, False), 0
-        self.keeper.track({"model": model})
+        self.tracked, self.step = tracking(folder, device, model=model), 0
 
     def save(self, urgent=False):
         self.step += 1
-        self.keeper.write(self.keeper.take({}, copy=not urgent), self.step, lambda: {"final": False}, 2, urgent)
-        return lambda: not self.keeper.writer.is_busy
+        save(self.tracked, self.step, background=not urgent)
+        return lambda: not self.tracked.writer.is_busy
 
 
 class TorchSave:
@@ -161,7 +161,7 @@ def stop_and_restore(case):
         times.setdefault(name, []).append(clock(device) - began)
 
     def restore(folder):
-        Ours(model, folder, device).keeper.arrive()
+        Ours(model, folder, device).tracked.arrive()
 
     for _ in range(5):
         folder = Path(tempfile.mkdtemp())
@@ -201,8 +201,6 @@ LOOP = """
 
 
 def loop_costs():
-    from harness import scratch_project
-
     for what, words in {
         "run.steps on 2 ranks": ["entry=loop:main", "num_gpus=2"],
         "resuming at sample 9 million of 10": ["entry=loop:deep"],

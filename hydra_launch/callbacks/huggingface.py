@@ -11,13 +11,13 @@ from transformers import TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
 from hydra_launch.callbacks.library_loop import LibraryLoop
-from hydra_launch.runs.files import read_json, write_json
+from hydra_launch.runs.files import read_json
 
 
 class Resume(TrainerCallback):
     def __init__(self) -> None:
-        self._loop = LibraryLoop("huggingface")
-        self._latest = self._loop.folder / "latest.json"
+        self._loop = LibraryLoop()
+        self._latest = self._loop.run.huggingface / "latest.json"
 
     @property
     def checkpoint(self) -> str | None:
@@ -36,8 +36,11 @@ class Resume(TrainerCallback):
         control.should_save |= self._loop.cadence.stopping
 
     def on_save(self, args: Any, state: Any, control: Any, **more: Any) -> None:
-        self._loop.peers.any(True)  # every rank has written its part
-        if args.process_index == 0:
-            self._loop.folder.mkdir(parents=True, exist_ok=True)
-            write_json(self._latest, str(Path(args.output_dir, f"checkpoint-{state.global_step}").absolute()))
+        self._loop.peers.barrier()  # every rank has written its part
+        if lease := self._loop.lease:
+            self._latest.parent.mkdir(exist_ok=True)
+            lease.write_json(self._latest, str(Path(args.output_dir, f"checkpoint-{state.global_step}").absolute()))
         self._loop.saved(state.global_step)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **more: Any) -> None:
+        self._loop.end(ran_out=state.global_step >= state.max_steps)

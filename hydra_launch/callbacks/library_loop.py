@@ -1,25 +1,27 @@
 """What a callback needs inside another library's loop: when to save, and how to stop."""
 
 import time
-from pathlib import Path
 
+from hydra_launch.protocol import LoopsEnded, Progress, Saved, UsesRun
 from hydra_launch.pytorch.peers import Peers
 from hydra_launch.training import context, stopping
 from hydra_launch.training.cadence import Cadence, auto_interval
+from hydra_launch.training.ownership import lease_on
 from hydra_launch.training.supervisor_channel import channel
 
 
 class LibraryLoop:
     """The checkpoints are the library's own, in its own format."""
 
-    def __init__(self, library: str) -> None:
+    def __init__(self) -> None:
         known = context.current()
-        self.folder: Path = known.folder.path / library
-        self.settings = known.settings
+        self.run, self.settings = known.folder, known.settings
         self._asked = self._stall = self._total_stall = 0.0
         stopping.shield_children()
+        channel().send(UsesRun())
 
     def begin(self, step: int, rank: int, world_size: int) -> None:
+        self.lease = lease_on(self.run) if rank == 0 else None
         self.peers = Peers(rank, world_size)
         self.cadence = Cadence(
             self.settings.checkpoint_every, self.peers, channel().page, lambda: auto_interval(self._stall, 0)
@@ -36,15 +38,15 @@ class LibraryLoop:
         self._stall = time.time() - self._asked
         self._total_stall += self._stall
         if self.peers.rank == 0:
-            channel().send("saved", name=f"step-{step}", step=step, taken_at=self._asked, stall=self._stall, write=0)
-            channel().send(
-                "progress",
-                fields={
-                    "save_seconds": self._total_stall,
-                    "stop_seconds": 2 * (self.cadence.longest_gap + self._stall),
-                },
-            )
+            stop_seconds = 2 * (self.cadence.longest_gap + self._stall)
+            channel().send(Saved(f"step-{step}", step, self._asked, self._stall, write=0))
+            channel().send(Progress({}, None, self._total_stall, stop_seconds))
         if self.cadence.stopping:
-            self.peers.any(True)  # nobody leaves while rank 0 still writes
+            self.peers.barrier()  # nobody leaves while rank 0 still writes
             raise stopping.stop()
         self.cadence.saved()
+
+    def end(self, ran_out: bool) -> None:
+        """Call it on every rank when the library's training is over. `ran_out` if it took its last step."""
+        if ran_out or not (stopping.was_told() or stopping.code_hears_signals()):
+            channel().send(LoopsEnded())

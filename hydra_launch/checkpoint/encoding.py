@@ -18,6 +18,7 @@ from torch import nn
 
 from hydra_launch.config.freeze import without_secrets
 from hydra_launch.errors import UsageError
+from hydra_launch.pytorch import private
 
 Node = Any
 
@@ -93,7 +94,7 @@ class Encoder:
 
     def _tensor(self, tensor: torch.Tensor, path: str) -> Node:
         if tensor.layout is torch.sparse_coo:
-            parts = [tensor._indices(), tensor._values(), list(tensor.shape), tensor.is_coalesced()]
+            parts = [*private.indices_and_values(tensor), list(tensor.shape), tensor.is_coalesced()]
             return {"sparse": self._items(parts, path)}
         if tensor.dtype is torch.complex128:  # which safetensors lacks
             return {"complex128": self._tensor(torch.view_as_real(tensor.resolve_conj()), path)}

@@ -14,21 +14,20 @@ from safetensors import safe_open
 from torch.distributed.tensor import DTensor
 
 from hydra_launch.checkpoint.encoding import Node
-from hydra_launch.checkpoint.shares import offset_of
-from hydra_launch.checkpoint.writer import FORMAT, checksum_of
+from hydra_launch.checkpoint.manifest import Manifest
 from hydra_launch.errors import UsageError
+from hydra_launch.pytorch import private
 from hydra_launch.pytorch.peers import Peers
 from hydra_launch.runs.checkpoints import MANIFEST
-from hydra_launch.runs.files import read_json
 
 
 class Checkpoint:
     """As one rank sees it. On another number of ranks than saved it, each sees what rank 0 did."""
 
-    def __init__(self, path: Path, manifest: dict[str, Any], peers: Peers, device: torch.device) -> None:
+    def __init__(self, path: Path, manifest: Manifest, peers: Peers, device: torch.device) -> None:
         self.path, self.manifest, self._device = path, manifest, device
-        self.step: int = manifest["step"]
-        self.resharded: bool = manifest["world_size"] != peers.world_size
+        self.step: int = manifest.step
+        self.resharded: bool = manifest.world_size != peers.world_size
         self._rank = 0 if self.resharded else peers.rank
         self._index = cache(lambda rank: json.loads((path / f"rank-{rank}.json").read_bytes()))
         self._file = cache(lambda rank: safe_open(path / f"rank-{rank}.safetensors", "pt"))
@@ -46,13 +45,13 @@ class Checkpoint:
         device = self._device if own and name in self._on_gpu else torch.device("cpu")
         if shard := self._index(self._rank)["shards"].get(name):
             return fitted(shard["shape"], self._pieces(name), like, device)
-        tensor = self._file(self.manifest["owners"].get(name, self._rank)).get_tensor(name)
+        tensor = self._file(self.manifest.owners.get(name, self._rank)).get_tensor(name)
         if isinstance(like, DTensor) and like.shape == tensor.shape:
             return fitted(list(tensor.shape), [([0] * tensor.dim(), tensor)], like, device)
         return tensor.to(device, copy=own)
 
     def _pieces(self, name: str) -> Iterable[tuple[list[int], torch.Tensor]]:
-        count = self.manifest["world_size"]
+        count = self.manifest.world_size
         for rank in ((self._rank + turn) % count for turn in range(count)):
             if (offset := self._index(rank)["shards"][name]["offset"]) is not None:
                 yield offset, self._file(rank).get_tensor(name)
@@ -63,7 +62,7 @@ def fitted(
 ) -> torch.Tensor:
     """Assembles this rank's shard if `like` is a DTensor of that shape, and otherwise the whole tensor."""
     sharded = isinstance(like, DTensor) and list(like.shape) == shape
-    start, size = (offset_of(like), like.to_local().shape) if sharded else ([0] * len(shape), shape)
+    start, size = (private.shard_offset(like), like.to_local().shape) if sharded else ([0] * len(shape), shape)
     result, missing = None, torch.Size(size).numel()
     for offset, piece in pieces:
         if result is None:
@@ -89,7 +88,7 @@ def newest_whole(
     paths: list[Path],
     peers: Peers,
     device: torch.device,
-    usable: Callable[[dict[str, Any]], bool] = lambda manifest: True,
+    usable: Callable[[Manifest], bool] = lambda manifest: True,
 ) -> Checkpoint | None:
     """The first usable checkpoint that all ranks find whole. Where all are damaged, that is an error."""
     damaged = []
@@ -100,7 +99,7 @@ def newest_whole(
             damaged.append(f"{path.name} ({damage})")
             if peers.rank == 0:
                 print(f"warning: passing over the damaged checkpoint {damaged[-1]}", file=sys.stderr)
-        elif usable(manifest):
+        elif manifest and usable(manifest):
             return Checkpoint(path, manifest, peers, device)
     if damaged:
         raise UsageError(
@@ -109,16 +108,14 @@ def newest_whole(
     return None
 
 
-def _inspect(path: Path, peers: Peers, usable: Callable[[dict[str, Any]], bool]) -> tuple[Any, str | None]:
+def _inspect(path: Path, peers: Peers, usable: Callable[[Manifest], bool]) -> tuple[Manifest | None, str | None]:
     """The ranks share the reading of the files."""
-    manifest = read_json(path / MANIFEST)
-    if not isinstance(manifest, dict) or manifest.pop("checksum", None) != checksum_of(manifest):
+    manifest = Manifest.of(path)
+    if manifest is None:
         return None, f"{MANIFEST} is missing or altered"
-    if manifest["format"] > FORMAT:
-        raise UsageError(f"{path} was written by a newer hydra_launch. Upgrade to open it.")
-    for rank in range(peers.rank, manifest["world_size"], peers.world_size) if usable(manifest) else ():
+    for rank in range(peers.rank, manifest.world_size, peers.world_size) if usable(manifest) else ():
         for name in (f"rank-{rank}.json", f"rank-{rank}.safetensors"):
-            if _checksum(path / name) != manifest["files"][name]:
+            if _checksum(path / name) != manifest.files[name]:
                 return manifest, f"{name} is missing or altered"
     return manifest, None
 

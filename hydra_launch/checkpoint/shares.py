@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from hydra_launch.checkpoint.encoding import Node
 from hydra_launch.checkpoint.tracked import StateEncoder
 from hydra_launch.errors import UsageError
+from hydra_launch.pytorch import private
 from hydra_launch.pytorch.peers import Peers
 
 _WORTH_COMPARING = 2**20  # bytes
@@ -93,15 +94,11 @@ def _deal(sizes: dict[str, int], world_size: int) -> dict[str, int]:
     return owners
 
 
-def offset_of(tensor: DTensor) -> list[int]:
-    return list(tensor.__create_chunk_list__()[0].offsets)
-
-
 def _add_shard(share: Share, key: str, tensor: DTensor) -> None:
     if any(placement.is_partial() for placement in tensor.placements):
         raise UsageError(f"{key} is a partial DTensor, which a checkpoint cannot hold. Redistribute it first.")
     place = zip(tensor.placements, tensor.device_mesh.get_coordinate() or (), strict=False)
     first_copy = not any(index for placement, index in place if placement.is_replicate())
-    share.shards[key] = {"shape": list(tensor.shape), "offset": offset_of(tensor) if first_copy else None}
+    share.shards[key] = {"shape": list(tensor.shape), "offset": private.shard_offset(tensor) if first_copy else None}
     if first_copy:
         share.tensors[key] = tensor.to_local().detach()

@@ -13,7 +13,7 @@ import torch
 
 from hydra_launch.checkpoint import memory
 from hydra_launch.errors import UsageError
-from hydra_launch.pytorch import devices
+from hydra_launch.pytorch import devices, private
 
 _CHUNK = 16 * 2**20
 
@@ -76,8 +76,8 @@ class Stage:
         ordered = sorted(tensors.items(), key=lambda item: (not item[1].is_cuda, -item[1].element_size()))
         layout = [(name, tensor.dtype, tensor.shape) for name, tensor in ordered]
         live = [tensor for _, tensor in ordered]
-        for dtype in {entry[1] for entry in layout} - _DTYPES.keys():
-            raise UsageError(f"a checkpoint cannot hold tensors of {dtype}.")
+        if unsupported := {tensor.dtype for tensor in live} - _DTYPES.keys():
+            raise UsageError(f"a checkpoint cannot hold tensors of {unsupported.pop()}.")
         on_gpu = sum(tensor.is_cuda for tensor in live)
         groups = [(live[:on_gpu], layout[:on_gpu]), (live[on_gpu:], layout[on_gpu:])]
         copies = [self._copy(*group) for group in groups if copy and group[0]]
@@ -104,7 +104,7 @@ class Stage:
                 buffer = self._buffers[first.is_cuda] = _HostBuffer(size, pinned=first.is_cuda)
                 self.seconds_allocating += time.monotonic() - began
             flat, views = buffer.flat[:size], buffer.views(layout)
-        torch._foreach_copy_(views, tensors, non_blocking=True)
+        private.copy_all(views, tensors)
         return flat
 
 

@@ -12,7 +12,8 @@ from torch.optim import Optimizer
 
 from hydra_launch.checkpoint.encoding import Encoder, Node, decode
 from hydra_launch.errors import UsageError
-from hydra_launch.pytorch import ddp, rng
+from hydra_launch.pytorch import ddp, devices, rng
+from hydra_launch.pytorch.private import COMPILED_PREFIX
 
 # Fetches a tensor by name, laid out like the second argument. With False it may lend the file's own memory.
 Read = Callable[[str, Any, bool], torch.Tensor]
@@ -48,13 +49,13 @@ def weights_of(module: nn.Module) -> dict[str, Any]:
     state = (
         module.state_dict(keep_vars=True) if type(module).state_dict is nn.Module.state_dict else module.state_dict()
     )
-    return {key.replace("_orig_mod.", ""): value for key, value in state.items()}
+    return {key.replace(COMPILED_PREFIX, ""): value for key, value in state.items()}
 
 
 def load_weights(module: nn.Module, weights: Mapping[str, Any]) -> None:
     module = ddp.bare(module)
     state = module.state_dict()  # for the versions of its layers, which it carries as an attribute
-    keys = {key.replace("_orig_mod.", ""): key for key in state}
+    keys = {key.replace(COMPILED_PREFIX, ""): key for key in state}
     state.clear()
     state.update({keys.get(key, key): value for key, value in weights.items()})
     module.load_state_dict(state)
@@ -94,7 +95,7 @@ class Restorer:
             if self._put(live, node) is not live:
                 raise ValueError(f"it was not a {type(live).__name__} of this shape")
         except (RuntimeError, ValueError, KeyError) as error:
-            if isinstance(error, torch.OutOfMemoryError):
+            if devices.is_device_error(error):  # which may pass, and says nothing of the checkpoint
                 raise
             raise UsageError(f"the checkpoint's '{name}' does not fit: {' '.join(str(error).split())}") from error
 

@@ -13,7 +13,9 @@ from torch.distributed.tensor import DTensor
 from hydra_launch.checkpoint.reader import Checkpoint, fitted, newest_whole
 from hydra_launch.checkpoint.tracked import Restorer, load_weights, weights_of
 from hydra_launch.errors import UsageError
+from hydra_launch.pytorch import devices
 from hydra_launch.pytorch.peers import Peers
+from hydra_launch.pytorch.private import COMPILED_PREFIX
 from hydra_launch.runs.checkpoints import locate_weights
 
 
@@ -59,6 +61,8 @@ class InitialWeights:
         try:
             load_weights(model, weights)
         except RuntimeError as error:
+            if devices.is_device_error(error):
+                raise
             raise UsageError(f"{self.source} does not fit the model: {' '.join(str(error).split())}") from error
 
 
@@ -76,7 +80,7 @@ def _read_file(path: Path) -> dict[str, Any]:
             content = content[key]
     if not isinstance(content, dict):
         raise UsageError(f"{path} holds a {type(content).__name__}, not a state_dict.")
-    return {str(key).replace("_orig_mod.", ""): value for key, value in content.items()}
+    return {str(key).replace(COMPILED_PREFIX, ""): value for key, value in content.items()}
 
 
 def _models(checkpoint: Checkpoint) -> list[str]:
@@ -96,8 +100,8 @@ def export(source: Path, file: Path, name: str | None) -> str:
             f"{checkpoint.path} has no model '{name}'. Choose with --model from: {', '.join(models) or 'none'}."
         )
     weights = Restorer(checkpoint.read).value(checkpoint.trees[name]["module"])
-    for key in (key for key, value in weights.items() if not isinstance(value, torch.Tensor)):
-        raise UsageError(f"{key} is not a tensor, so safetensors cannot hold it.")
+    if others := [key for key, value in weights.items() if not isinstance(value, torch.Tensor)]:
+        raise UsageError(f"{others[0]} is not a tensor, so safetensors cannot hold it.")
     file.parent.mkdir(parents=True, exist_ok=True)
     safetensors.torch.save_file(weights, file, metadata={"format": "pt"})
     return f"'{name}' at step {checkpoint.step}"

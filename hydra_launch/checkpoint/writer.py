@@ -1,5 +1,6 @@
 """Writes, checksums and commits checkpoints, behind the training where it can."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -13,13 +14,14 @@ from typing import Any
 
 import xxhash
 
+from hydra_launch.checkpoint.manifest import Manifest, Purpose
 from hydra_launch.checkpoint.shares import Share, share_of
 from hydra_launch.checkpoint.staging import Stage, Staged
+from hydra_launch.protocol import Saved, SaveFailed
 from hydra_launch.pytorch.peers import Peers
 from hydra_launch.runs import checkpoints
-from hydra_launch.training.supervisor_channel import channel
+from hydra_launch.runs.lease import Lease
 
-FORMAT = 1
 _TOLERATED_FAILURES = 2  # background saves in a row; a disk that is full for a moment need not end the attempt
 
 
@@ -31,11 +33,19 @@ class PendingSave:
     stall: float
 
 
+@dataclass(frozen=True)
+class Destination:
+    path: Path
+    purpose: Callable[[], Purpose]  # called on rank 0 just before the commit, behind the training
+    keep: int  # how many of its kind
+
+
 class Writer:
     """One save at a time, agreed among the ranks over a group that training never uses."""
 
-    def __init__(self, peers: Peers) -> None:
-        self._peers, self._stage = peers, Stage()
+    def __init__(self, peers: Peers, lease: Lease | None, report: Callable[[Saved | SaveFailed], None]) -> None:
+        """Rank 0, and no other, has the `lease`: it begins each draft, and commits it."""
+        self._peers, self._lease, self._report, self._stage = peers, lease, report, Stage()
         self._thread: threading.Thread | None = None
         self._failure: Exception | None = None
         self._failures = 0
@@ -64,48 +74,48 @@ class Writer:
         # What later saves will cost, which have their buffers already.
         return PendingSave(share, staged, time.time(), time.monotonic() - self._stage.seconds_allocating - began)
 
-    def write(
-        self, pending: PendingSave, path: Path, facts: Callable[[], dict[str, Any]], keep: int, urgent: bool
-    ) -> None:
-        """`facts` gives the rest of the manifest on rank 0. An `urgent` save is on disk when this returns."""
+    def write(self, pending: PendingSave, destination: Destination, urgent: bool) -> None:
+        """An `urgent` save is on disk when this returns."""
         self.stall = pending.stall
         if pending.staged.is_copy and not urgent:
-            self._thread = threading.Thread(target=self._try, args=(pending, path, facts, keep), name="checkpoint")
+            self._thread = threading.Thread(target=self._try, args=(pending, destination), name="checkpoint")
             self._thread.start()
             return
-        self._try(pending, path, facts, keep)
+        self._try(pending, destination)
         self.stall += self.write_time
         self.total_stall += self.write_time
         if self._failure and urgent:
             raise self._failure
 
-    def _try(self, pending: PendingSave, path: Path, facts: Callable[[], dict[str, Any]], keep: int) -> None:
-        began = time.monotonic()
+    def _try(self, pending: PendingSave, destination: Destination) -> None:
+        began, path = time.monotonic(), destination.path
         try:
-            files = self._together(lambda: self._write_share(pending, checkpoints.draft_of(path)))
-            self._together(lambda: self._commit(pending, path, files, facts, keep, began))
+            draft = self._on_rank_zero(lambda lease: str(checkpoints.begin_draft(path, lease)))
+            files = self._together(lambda: self._write_share(pending, Path(draft)))
+            self._on_rank_zero(lambda lease: self._commit(pending, destination, files, lease, began))
             self._failure, self._failures = None, 0
         except Exception as error:
             self._failure, self._failures = error, self._failures + 1
-            if self._peers.rank == 0:
-                print(f"warning: {path.name} was not saved: {error}", file=sys.stderr)
-                shutil.rmtree(checkpoints.draft_of(path), ignore_errors=True)
-                channel().send("save_failed", name=path.name, error=str(error))
+            if self._lease:
+                self._abandon(path, error, self._lease)
         self.write_time = time.monotonic() - began
 
     def _together(self, work: Callable[[], Any]) -> list[Any]:
         """Every rank's result. If one rank fails, all do."""
+        result, failure = None, None
         try:
-            outcome = {"result": work()}
+            result = work()
         except Exception as error:
-            outcome = {"error": f"rank {self._peers.rank} could not save: {error}"}
-        outcomes = self._peers.gather(outcome)
-        for failed in (outcome for outcome in outcomes if "error" in outcome):
-            raise OSError(failed["error"])
-        return [outcome["result"] for outcome in outcomes]
+            failure = f"rank {self._peers.rank} could not save: {error}"
+        outcomes = self._peers.gather([result, failure])
+        if failures := [failure for _, failure in outcomes if failure]:
+            raise OSError(failures[0])
+        return [result for result, _ in outcomes]
+
+    def _on_rank_zero(self, work: Callable[[Lease], Any]) -> Any:
+        return self._together(lambda: work(self._lease) if self._lease else None)[0]
 
     def _write_share(self, pending: PendingSave, draft: Path) -> dict[str, str]:
-        draft.mkdir(parents=True, exist_ok=True)
         share, stem = pending.share, f"rank-{self._peers.rank}"
         tree = json.dumps({"state": share.trees, "shards": share.shards, "on_gpu": share.on_gpu}).encode()
         return {
@@ -114,34 +124,27 @@ class Writer:
         }
 
     def _commit(
-        self,
-        pending: PendingSave,
-        path: Path,
-        files: list[dict[str, str]],
-        facts: Callable[[], dict[str, Any]],
-        keep: int,
-        began: float,
+        self, pending: PendingSave, destination: Destination, files: list[dict[str, str]], lease: Lease, began: float
     ) -> None:
-        if self._peers.rank:
-            return
-        manifest = {
-            "format": FORMAT,
-            "step": checkpoints.step_of(path),
-            "world_size": self._peers.world_size,
-            **facts(),
-            "files": {name: checksum for ranks in files for name, checksum in ranks.items()},
-            "owners": pending.share.owners,
-        }
-        text = json.dumps(manifest | {"checksum": checksum_of(manifest)})
-        _write_file(checkpoints.draft_of(path) / checkpoints.MANIFEST, [text.encode()])
-        checkpoints.commit(path)
-        timings = {"taken_at": pending.taken_at, "stall": pending.stall, "write": time.monotonic() - began}
-        channel().send("saved", name=path.name, step=manifest["step"], **timings)
-        checkpoints.prune(path, keep)
+        path = destination.path
+        manifest = Manifest(
+            step=checkpoints.step_of(path),
+            world_size=self._peers.world_size,
+            purpose=destination.purpose(),
+            files={name: checksum for of_rank in files for name, checksum in of_rank.items()},
+            owners=pending.share.owners,
+        )
+        _write_file(checkpoints.draft_of(path, lease) / checkpoints.MANIFEST, [manifest.to_bytes()])
+        checkpoints.commit(path, lease)
+        self._report(Saved(path.name, manifest.step, pending.taken_at, pending.stall, time.monotonic() - began))
+        checkpoints.prune(path, destination.keep, lease)
 
-
-def checksum_of(manifest: dict[str, Any]) -> str:
-    return xxhash.xxh3_64_hexdigest(json.dumps(manifest).encode())
+    def _abandon(self, path: Path, error: Exception, lease: Lease) -> None:
+        with contextlib.suppress(OSError):
+            lease.confirm()  # the draft may have gone with the lease
+        print(f"warning: {path.name} was not saved: {error}", file=sys.stderr)
+        shutil.rmtree(checkpoints.draft_of(path, lease), ignore_errors=True)
+        self._report(SaveFailed(path.name, str(error)))
 
 
 def _write_file(path: Path, chunks: Iterable[memoryview | bytes]) -> str:

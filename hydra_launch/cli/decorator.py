@@ -8,14 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from hydra import version
-from hydra._internal.utils import (
-    compute_search_path_dir,
-    detect_calling_file_or_module_from_task_function,
-    detect_task_name,
-)
 
 from hydra_launch.cli.main import run
 from hydra_launch.config.compose import App
+from hydra_launch.config.private_hydra import locate_app
 from hydra_launch.config.target import APP
 from hydra_launch.rank import handover
 
@@ -36,9 +32,8 @@ def main(
                 version.setbase(version_base)
             if handover.call:
                 return handover.call(task)
-            file, module = detect_calling_file_or_module_from_task_function(task)
-            folder = compute_search_path_dir(file, module, config_path)
-            app = App(detect_task_name(file, module), (folder,) if folder else (), config_name, f"{_program()}:{APP}")
+            name, folder = locate_app(task, config_path)
+            app = App(name, (folder,) if folder else (), config_name, f"{_program()}:{APP}")
             if status := run(sys.argv[1:], app):
                 sys.exit(status)
             return None

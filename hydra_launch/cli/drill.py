@@ -1,6 +1,5 @@
 """`hydra-launch drill`: runs the user's code undisturbed, then with a stop and a kill, and compares the two."""
 
-import json
 import os
 import sys
 import tempfile
@@ -13,6 +12,7 @@ from hydra_launch.config.compose import App
 from hydra_launch.config.overrides import parse_overrides
 from hydra_launch.config.points import Point, expand
 from hydra_launch.errors import UsageError
+from hydra_launch.protocol import DRILL_VARIABLE, DrillCues, encode
 from hydra_launch.results.status import State, statuses
 from hydra_launch.results.traces import Piece, Trace
 from hydra_launch.runs.files import tail
@@ -20,7 +20,6 @@ from hydra_launch.runs.folder import RunFolder
 from hydra_launch.runs.history import Launch
 from hydra_launch.submit import folders, local
 from hydra_launch.submit.plan import plan
-from hydra_launch.training.supervisor_channel import DRILL
 
 _MOST_STEPS = 5000
 _FEWEST_STEPS = 6
@@ -49,23 +48,23 @@ def drill(argv: list[str], app: App | None) -> int:
 
 def _drill(point: Point, scratch: Path, seconds: float) -> int:
     say(f"Training undisturbed on {counted(point.settings.num_gpus, 'rank')} of this machine...")
-    calm = _train(point, scratch / "undisturbed", seconds=seconds, steps=_MOST_STEPS)
+    calm = _train(point, scratch / "undisturbed", DrillCues(_MOST_STEPS, seconds))
     if calm.steps < _FEWEST_STEPS:
         raise UsageError(
             f"the code took {counted(calm.steps, 'step')} through run.steps, and a drill needs {_FEWEST_STEPS}."
         )
 
     cues = _cues(calm)
-    say(f"Again, with a stop after step {cues['stop']}, a save after {cues['save']} and a kill after {cues['kill']}...")
-    _train(point, scratch / "disturbed", **cues)
-    rough = _train(point, scratch / "disturbed", **cues)
+    say(f"Again, with a stop after step {cues.stop}, a save after {cues.save} and a kill after {cues.kill}...")
+    _train(point, scratch / "disturbed", cues)
+    rough = _train(point, scratch / "disturbed", cues)
     if rough.steps != calm.steps:
         raise _Failed(f"after the interruptions the run ended at step {rough.steps}, not {calm.steps}.")
 
     unsteady: dict[Piece, int] = {}
     if calm.differences(rough):
         say("They differ. Training undisturbed once more, to see whether the resume is to blame...")
-        unsteady = calm.differences(_train(point, scratch / "repeated", steps=calm.steps))
+        unsteady = calm.differences(_train(point, scratch / "repeated", DrillCues(calm.steps)))
     if broken := calm.differences(rough, ignoring=unsteady):
         raise _Failed(f"the resume is not exact.\n{_first(broken)}\nLikely cause: {_likely_cause(broken)}")
     if any(kind != "metric" for kind, _ in unsteady):
@@ -76,22 +75,22 @@ def _drill(point: Point, scratch: Path, seconds: float) -> int:
         )
     if unsteady:
         say(f"Left out, as they differ between any two runs: {', '.join(name for _, name in unsteady)}.")
-    crossed = any(cues["stop"] < step < calm.steps for step in calm.boundaries)
+    crossed = any((cues.stop or 0) < step < calm.steps for step in calm.boundaries)
     reach = "across an epoch boundary" if crossed else "within one epoch (a larger --seconds may reach the next)"
     say(f"PASSED: state and metrics match at each of {calm.steps} steps, {reach}.")
     return 0
 
 
-def _cues(calm: Trace) -> dict[str, int]:
+def _cues(calm: Trace) -> DrillCues:
     """If it can, the kill resumes in the second epoch, where what changes once an epoch has changed."""
     last, ends = calm.steps, [step for step in calm.boundaries if 2 <= step <= calm.steps - 4]
     stop, save = (ends[0] // 2, ends[0] + 1) if ends else (last // 3, last // 2)
     kill = max(save + 2, ends[1] + 1) if len(ends) > 1 else (save + last) // 2
-    return {"stop": stop, "save": save, "kill": min(kill, last - 1), "steps": last}
+    return DrillCues(last, stop=stop, save=save, kill=min(kill, last - 1))
 
 
-def _train(point: Point, folder: Path, **cues: float) -> Trace:
-    os.environ[DRILL] = json.dumps(cues)
+def _train(point: Point, folder: Path, cues: DrillCues) -> Trace:
+    os.environ[DRILL_VARIABLE] = encode(cues).decode()
     planned = plan([point], is_sweep=False, root=folder)
     with folders.created(planned):
         for run in planned.runs:

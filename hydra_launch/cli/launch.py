@@ -7,7 +7,6 @@ import sys
 import time
 from pathlib import Path
 
-from hydra._internal.hydra import Hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.types import Override
 from hydra.types import RunMode
@@ -16,13 +15,13 @@ from omegaconf import DictConfig, OmegaConf
 from hydra_launch.cli import arguments
 from hydra_launch.cli.start import dry_run, start
 from hydra_launch.cli.text import say
+from hydra_launch.config import private_hydra
 from hydra_launch.config.compose import App, Composer
 from hydra_launch.config.overrides import parse_overrides
 from hydra_launch.config.points import Point, expand, sweep_settings
 from hydra_launch.errors import UsageError
 from hydra_launch.results.status import State, Status, statuses
 from hydra_launch.runs.attempt import Move
-from hydra_launch.submit import local
 from hydra_launch.submit.plan import plan, root_of
 
 
@@ -60,7 +59,7 @@ def read_command(app: App | None, argv: list[str]) -> tuple[argparse.Namespace, 
     args = arguments.launch_parser().parse_intermixed_args(argv[:split])
     if split == len(argv) - 1:
         raise UsageError("nothing follows --. Give a script there, or -m and a module.")
-    for word in (word for word in argv[split:] if word.startswith("+slurm=")):
+    if word := next((word for word in argv[split:] if word.startswith("+slurm=")), None):
         raise UsageError(f"{word} goes before --. If it is meant for the script, write +{word}.")
     app = app or App.default()
     folders = list(app.folders)
@@ -82,9 +81,14 @@ def _start(points: list[Point], is_sweep: bool, args: argparse.Namespace) -> int
     if is_sweep and any(point.settings.meeting_point for point in points):
         raise UsageError("a sweep over several machines needs +slurm=PROFILE.")
     if settings.meeting_point and settings.machine_rank and not args.dry_run:
+        from hydra_launch.submit import local
+
         local.check(points[0])
         say(f"Machine {settings.machine_rank} is joining the run that machine 0 leads, which shows its output.")
-        return {Move.FINISH: 0, Move.STOP: 128 + signal.SIGTERM}.get(local.join(points[0]), 1)  # type: ignore[arg-type]
+        move = local.join(points[0])
+        if move is Move.STOP:
+            return 128 + signal.SIGTERM
+        return 0 if move is Move.FINISH else 1
     planned = plan(points, is_sweep, new_code=args.new_code)
     return dry_run(planned) if args.dry_run else start(planned, args.wait)
 
@@ -124,10 +128,10 @@ def _describe(args: argparse.Namespace, composer: Composer, overrides: list[Over
 
         say(f"hydra_launch {version('hydra-launch')}, Hydra {version('hydra-core')}")
     elif args.hydra_help:
-        Hydra(app.name, composer.loader).hydra_help(None, arguments.launch_parser(), argparse.Namespace(overrides=[]))
+        private_hydra.print_help(app.name, composer.loader, arguments.launch_parser())
     elif args.info:
         choices = [str(o.input_line) for o in overrides if composer.is_choice(o) and o.key_or_group != "slurm"]
-        Hydra(app.name, composer.loader).show_info(args.info, app.config_name, choices)
+        private_hydra.print_info(app.name, composer.loader, args.info, app.config_name, choices)
     else:
         config = composer.compose(overrides)
         HydraConfig.instance().set_config(config)

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from hydra_launch.cli.text import say, shown
 from hydra_launch.config.compose import App, Composer
+from hydra_launch.config.layout import user_configs
 from hydra_launch.config.overrides import parse_overrides
 from hydra_launch.config.profile import Profile
 from hydra_launch.config.settings import read_settings
-from hydra_launch.config.sources import user_configs
 from hydra_launch.config.units import seconds, spoken
 from hydra_launch.errors import UsageError, suggestion
 from hydra_launch.runs.submission import Submission
@@ -40,7 +40,7 @@ def profile(args: argparse.Namespace, app: App | None) -> int:
 
     found = read_settings(Composer(app or App.default()).compose(parse_overrides([f"+slurm={args.name}"]))).profile
     assert found
-    cluster.check(BatchScript(Submission(Path.cwd()), found, args.name, 1, Path.cwd(), Path.cwd()).text)
+    cluster.check(BatchScript(Submission(Path.cwd()), found, args.name, 1, Path.cwd()).text)
     say(f"Slurm accepts +slurm={args.name}.")
     named = str(found.option("partition") or "").split(",")
     for partition in (p for p in partitions if p.name in named or (named == [""] and p.is_default)):

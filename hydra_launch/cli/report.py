@@ -51,11 +51,12 @@ def _shares(totals: dict[str, float]) -> list[tuple[str, str, float]]:
 
 def _page(path: Path, found: list[Status], totals: dict[str, float], is_sweep: bool) -> str:
     drawn = {(status.run.path.name if is_sweep else ""): status for status in found[:_MOST_RUNS]}
+    redone = [status.history.steps_redone for status in found]
     template = jinja2.Template(Path(__file__).with_name("report.html").read_text(encoding="utf-8"), autoescape=True)
     return template.render(
         title=f"{path.parent.name}/{path.name}",
         summary=tally(found) if is_sweep else f"{found[0].state.value} at step {found[0].history.step:,}",
-        steps_redone=sum(status.history.steps_redone for status in found),
+        steps_redone="an unknown number of" if None in redone else f"{sum(filter(None, redone)):,}",
         allocated=spoken(totals["allocated"]),
         queued=spoken(totals["queued"]),
         shares=_shares(totals),

@@ -10,7 +10,7 @@ from hydra_launch.config.yaml_files import YamlWriter
 from hydra_launch.results.status import State, Status, statuses, tally
 from hydra_launch.runs.folder import RunFolder
 from hydra_launch.runs.history import Launch
-from hydra_launch.submit import cluster, folders, local
+from hydra_launch.submit import cluster, folders
 from hydra_launch.submit.plan import Plan
 
 
@@ -32,6 +32,8 @@ def start(plan: Plan, wait: bool) -> int:
     """Returns the command's exit status."""
     _say_skipped(plan)
     here = [planned for planned in plan.runs if not planned.point.settings.profile]
+    if here:
+        from hydra_launch.submit import local  # with the supervisor, which submitting has no need to load
     for planned in here:
         local.check(planned.point)
     batches = cluster.batches(plan)

@@ -12,6 +12,7 @@ from hydra_launch.cli.text import harmless, number, pairs, say, shown
 from hydra_launch.errors import UsageError, suggestion
 from hydra_launch.results.lookup import lookup, runs_of
 from hydra_launch.results.status import State, Status, metric_of, statuses, tally
+from hydra_launch.runs.attempt import STARTS_OVER
 from hydra_launch.runs.folder import OUTPUTS, find_runs
 
 _RECENT = 20
@@ -101,10 +102,12 @@ def _steps(status: Status) -> str:
 
 def _details(status: Status) -> str:
     history = status.history
+    redone = "unknown how many" if history.steps_redone is None else history.steps_redone
+    starts_over = any(attempt.ran_blind and attempt.ending for attempt in history.attempts[-2:])
     facts = {
         "run": shown(status.run.path),
         "state": status.state.value + (f" (job {status.job_id})" if status.job_id else ""),
-        "step": _steps(status) + (f" ({history.steps_redone} redone)" if len(history.attempts) > 1 else ""),
+        "step": _steps(status) + (f" ({redone} redone)" if len(history.attempts) > 1 else ""),
         "overrides": " ".join(status.run.record.overrides),
         "metrics": pairs(status.metrics, 12),
         "result": "" if status.result is None else json.dumps(status.result)[:500],
@@ -113,6 +116,7 @@ def _details(status: Status) -> str:
             for a in history.attempts[-10:]
         },
         "error": status.error,
+        "note": STARTS_OVER if starts_over and status.state is not State.COMPLETED else "",
     }
     lines = [f"{name:11} {fact}" for name, fact in facts.items() if fact]
     return "\n".join([*lines, *(["", status.traceback.rstrip()] if status.traceback else [])])

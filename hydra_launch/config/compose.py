@@ -8,8 +8,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.config_repository import IConfigRepository
 from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.types import Override
 from hydra.core.utils import JobRuntime, setup_globals
@@ -20,10 +18,10 @@ from omegaconf.errors import OmegaConfBaseException
 
 from hydra_launch.config import keys, setup_lines
 from hydra_launch.config.freeze import escaped
-from hydra_launch.config.layout import BUNDLED
+from hydra_launch.config.layout import BUNDLED, user_configs
 from hydra_launch.config.overrides import apply_overrides, plain, spelled
+from hydra_launch.config.private_hydra import Loader, Repository, config_loader, repository_of
 from hydra_launch.config.settings import resolved, resolving
-from hydra_launch.config.sources import config_loader, user_configs
 from hydra_launch.config.yaml_files import read_yaml
 from hydra_launch.errors import UsageError, suggestion
 
@@ -129,7 +127,7 @@ class Composer:
         return {key: value for key, value in composed.items() if key != "hydra"}
 
     @cached_property
-    def _profile_loader(self) -> ConfigLoaderImpl:
+    def _profile_loader(self) -> Loader:
         bundled = str(BUNDLED / "configs")
         local = [str(folder) for folder in (Path.cwd() / "configs", user_configs()) if folder.is_dir()]
         # A user's own `mycluster` beats the bundled one, in a checkout too.
@@ -138,10 +136,9 @@ class Composer:
         )
 
     @cached_property
-    def _repository(self) -> IConfigRepository:
-        """With the folders that the main config's `hydra.searchpath` adds."""
+    def _repository(self) -> Repository:
         with _hydra_errors():
-            return self.loader._parse_overrides_and_create_caching_repo(self.app.config_name, [])[1]
+            return repository_of(self.loader, self.app.config_name)
 
     @cached_property
     def _groups(self) -> list[str]:

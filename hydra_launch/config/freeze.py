@@ -9,8 +9,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from omegaconf import DictConfig, ListConfig, OmegaConf
-from omegaconf.basecontainer import BaseContainer
 from omegaconf.errors import OmegaConfBaseException
+
+from hydra_launch.config.private_omegaconf import without_resolvers
 
 KeyPath = tuple[Any, ...]
 
@@ -78,7 +79,7 @@ def freeze(config: DictConfig, calls: dict[KeyPath, str]) -> dict[KeyPath, Any]:
         if value != text:
             frozen[path] = value
 
-    with _without("oc.env", "hydra"):
+    with without_resolvers("oc.env", "hydra"):
         while pending:
             settle(next(iter(pending)))
     for path, text in calls.items():
@@ -89,7 +90,7 @@ def freeze(config: DictConfig, calls: dict[KeyPath, str]) -> dict[KeyPath, Any]:
 def without_secrets(config: DictConfig | ListConfig) -> Any:
     """A plain copy with every value resolved, except those that read the environment."""
     copy: Any = OmegaConf.to_container(config)
-    with _without("oc.env"):
+    with without_resolvers("oc.env"):
         for key in copy if isinstance(copy, dict) else range(len(copy)):
             with contextlib.suppress(OmegaConfBaseException):
                 value = config[key]
@@ -127,13 +128,3 @@ def _assign(config: DictConfig, path: KeyPath, value: Any) -> Any:
         parent = parent[key]
     parent[path[-1]] = value
     return parent
-
-
-@contextlib.contextmanager
-def _without(*resolvers: str) -> Iterator[None]:
-    registered = BaseContainer._resolvers
-    hidden = {name: registered.pop(name) for name in resolvers if name in registered}
-    try:
-        yield
-    finally:
-        registered.update(hidden)

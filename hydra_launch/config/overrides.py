@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, cast
 
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, OverrideType
@@ -12,7 +11,7 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError
 
-from hydra_launch.config import keys
+from hydra_launch.config import keys, private_hydra
 from hydra_launch.errors import UsageError, nearest
 
 
@@ -44,7 +43,7 @@ def spelled(override: Override) -> str:
     if override.is_delete() or override.is_sweep_override():
         return str(override.input_line)
     value = override.get_value_element_as_str()
-    if isinstance(override._value, str):  # Hydra escapes a colon, which needs no escape
+    if isinstance(private_hydra.value_as_parsed(override), str):  # Hydra escapes a colon, which needs no escape
         value = value.replace("\\:", ":")
     return f"{override.get_key_element()}={value}"
 
@@ -64,7 +63,7 @@ def apply_overrides(config: DictConfig, overrides: Sequence[Override], groups: S
         if key.startswith("launch.env.") or (override.is_add() and key.partition(".")[0] in keys.TOP):
             override = override if override.is_delete() else dataclasses.replace(override, type=OverrideType.FORCE_ADD)
         try:
-            ConfigLoaderImpl._apply_overrides_to_config([override], config)
+            private_hydra.apply_override(config, override)
         except HydraException as error:
             if isinstance(error.__cause__, ConfigAttributeError | ConfigKeyError):
                 meant = nearest(key, [*dict(keys.flatten(plain(config))), *groups])

@@ -13,13 +13,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hydra.core.override_parser.types import Override, OverrideType, RangeSweep, ValueType
+from hydra.core.override_parser.types import Override, OverrideType, RangeSweep
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 
 from hydra_launch.config.compose import Composer, is_option
 from hydra_launch.config.freeze import dotted, freeze, replaced, resolver_calls
 from hydra_launch.config.overrides import apply_overrides, plain, spelled
+from hydra_launch.config.private_hydra import value_as_parsed, with_value
 from hydra_launch.config.settings import Settings, resolving, settings_of
 from hydra_launch.errors import UsageError
 
@@ -96,11 +97,11 @@ def _length(override: Override) -> int:
 
 def _values(override: Override) -> Iterator[Override]:
     try:
-        values = list(override.sweep_iterator()) if override.is_sweep_override() else [override._value]
+        values = list(override.sweep_iterator()) if override.is_sweep_override() else [value_as_parsed(override)]
     except HydraException as error:
         raise UsageError(f"{override.input_line}: {error}") from error
     for value in values:
-        single = dataclasses.replace(override, _value=value, value_type=override.value_type and ValueType.ELEMENT)
+        single = with_value(override, value)
         single.input_line = spelled(single)
         yield single
 

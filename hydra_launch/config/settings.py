@@ -14,6 +14,8 @@ from hydra_launch.config import keys, setup_lines, units
 from hydra_launch.config.profile import Profile, parse_profile
 from hydra_launch.errors import UsageError, suggestion
 
+DEFAULT_RESTARTS = 5
+
 
 @dataclass(frozen=True)
 class Interval:
@@ -29,12 +31,13 @@ class Settings:
     num_machines: int
     machine_rank: int
     meeting_point: tuple[str, int] | None  # from dist_url
-    entry: str | None  # None for a script
+    is_script: bool
+    entry: str | None
     eval_only: bool
     device: str
     checkpoint_every: Interval
     keep_checkpoints: int
-    max_restarts: int
+    max_restarts: int | None  # None for `auto`, as below
     max_requeues: int | None
     hang_timeout: float | None
     start_timeout: float
@@ -94,8 +97,8 @@ def resolved(config: DictConfig, key: str) -> Any:
 
 
 def parse_settings(values: Mapping[str, Any]) -> Settings:
-    for key in values["launch"].keys() - keys.LAUNCH.keys():
-        raise UsageError(f"there is no key 'launch.{key}'.{suggestion(key, keys.LAUNCH)}")
+    if unknown := [key for key in values["launch"] if key not in keys.LAUNCH]:
+        raise UsageError(f"there is no key 'launch.{unknown[0]}'.{suggestion(unknown[0], keys.LAUNCH)}")
     top, launch = keys.Section(values), keys.Section(values["launch"], "launch.")
     num_gpus, num_machines = top.count("num_gpus"), top.count("num_machines")
     profile = parse_profile(values["slurm"], num_gpus, num_machines) if values["slurm"] else None
@@ -103,18 +106,18 @@ def parse_settings(values: Mapping[str, Any]) -> Settings:
     if machine_rank >= num_machines:
         raise UsageError(f"machine_rank={machine_rank} must be less than num_machines={num_machines}.")
     script = bool(values["script"])
-    max_restarts = launch.optional_count("max_restarts", least=0)
     return Settings(
         num_gpus=num_gpus,
         num_machines=num_machines,
         machine_rank=machine_rank,
         meeting_point=_meeting_point(values["dist_url"]) if num_machines > 1 and not profile else None,
+        is_script=script,
         entry=None if script else top.text("entry"),
         eval_only=top.flag("eval_only"),
         device=launch.choice("device", ("auto", "cuda", "cpu")),
         checkpoint_every=_interval(launch),
         keep_checkpoints=launch.count("keep_checkpoints"),
-        max_restarts=(0 if script else 5) if max_restarts is None else max_restarts,
+        max_restarts=launch.optional_count("max_restarts", least=0),
         max_requeues=launch.optional_count("max_requeues", least=0),
         hang_timeout=_hang_timeout(launch.values["hang_timeout"], script),
         start_timeout=units.seconds(launch.values["start_timeout"], "launch.start_timeout"),

@@ -1,24 +1,31 @@
-"""The leader's dealings with Slurm: why a signal came, when time runs out, and how to come back."""
+"""A Slurm job as its leader sees it: why a signal came, when time runs out, and what to do on leaving."""
 
 import contextlib
-import dataclasses
 import signal
 import time
 from collections.abc import Sequence
 
 from hydra_launch.config.settings import Settings
-from hydra_launch.runs.attempt import INTERRUPTIONS, Attempt, Cause, Ending, Move
+from hydra_launch.job.own_job import OwnJob
+from hydra_launch.job.requeue import WayBack
+from hydra_launch.runs import liveness
+from hydra_launch.runs.attempt import Attempt, Cause, Ending, Move
+from hydra_launch.runs.files import write_text
 from hydra_launch.runs.history import History
 from hydra_launch.runs.submission import Submission
 from hydra_launch.slurm import cluster, jobs
 from hydra_launch.slurm.commands import SlurmError
 from hydra_launch.slurm.jobs import Job
 from hydra_launch.supervisor.allocation import Allocation, Notice
+from hydra_launch.supervisor.judge import JobRecord
 
-_ASK_EVERY = 300  # seconds, in case an admin has changed the limit
+# All in seconds.
+_PATIENCE = 10  # with the controller, where no limit presses
+_ASK_EVERY = 300  # in case an admin has changed the limit
+_ASK_WHILE_UNKNOWN = 30
 _EARLY = 65  # Slurm's warning comes up to a minute before it is due
-_TO_REQUEUE = 4  # seconds kept back at the end of the allocation
-_KILL_WAIT = 30  # seconds that Slurm, by default, gives a job to exit
+_TO_REQUEUE = 4  # kept back at the end of the allocation
+_KILL_WAIT = 30  # that Slurm, by default, gives a job to exit
 
 
 def lead_for(signal_delay: float, stop_seconds: float, allocation: float) -> float:
@@ -29,197 +36,136 @@ def lead_for(signal_delay: float, stop_seconds: float, allocation: float) -> flo
 class SlurmAllocation(Allocation):
     job_id: str
     can_requeue = True
-    heartbeat = 10.0
+    publish_every = 10.0
 
     def __init__(
-        self,
-        history: History,
-        settings: Settings,
-        submission: Submission,
-        job_id: str,
-        restarts: int,
-        nodes: Sequence[str],
+        self, history: History, settings: Settings, submission: Submission, job: OwnJob, nodes: Sequence[str]
     ) -> None:
         super().__init__(history)
         assert settings.profile
-        self.job_id, self._restarts, self._nodes = job_id, restarts, nodes
+        self.job_id, self._job, self._nodes = job.id, job, nodes
         self._settings, self._profile, self._submission = settings, settings.profile, submission
-        self._job: Job | None = None  # as last seen running
-        self._asked = 0.0
-        self._warned = False
-        self._successor: str | None = None
-        self._ask()
-        self.began = (self._job and self._job.start) or self.began
+        self._way_back = WayBack(job, submission, settings.profile, history)
+        self._unsettled = submission.unsettled(job.id, job.restarts)
+        self._attempt = 0  # the number of the latest that ran here
+        self._is_ending = False  # whether Slurm has been seen to end the job
+        job.ask(_PATIENCE)
+        if job.running and job.running.start:
+            self.began = job.running.start
 
-    def admits(self) -> bool:
-        launch, last = self.history.launch, self.history.attempts[-1] if self.history.attempts else None
-        if self.history.cancelled or not launch or launch.submission != str(self._submission.path):
+    def is_ours(self) -> bool:
+        return self._submission.made(self.history.launch)
+
+    def is_held_by_another(self) -> bool:
+        """A submission whose answer was lost may have been made twice, and a frozen job may have been requeued."""
+        last = self.history.attempts[-1] if self.history.attempts else None
+        if not last or last.number == self._attempt or last.move not in (None, Move.RESTART) or not last.job_id:
             return False
-        # A submission whose answer was lost may have been made twice.
-        if last and last.job_id not in (None, self.job_id) and last.move in (None, Move.RESTART):
-            with contextlib.suppress(SlurmError):
-                if any(job.is_running for job in jobs.find(str(last.job_id))):
-                    return False
-        return True
+        holder = self._job if last.job_id == self.job_id else OwnJob(last.job_id, restarts=0)
+        shown = holder.ask(_PATIENCE).job
+        if holder is self._job:  # an earlier allocation of this job has ended, and a later one is the better
+            return shown is not None and self._job.was_requeued(shown)
+        return liveness.turns_out_alive(shown.is_running if shown else None, self.history)
 
-    def on_start(self) -> None:
-        self._submission.unsettled(self.job_id).touch()
+    def node_of(self, supervisor: int) -> str | None:
+        return self._nodes[supervisor // self._settings.num_gpus]
 
-    def lost_ending(self, attempt: Attempt) -> Ending:
-        return self._lost_node(attempt.nodes) or super().lost_ending(attempt)
-
-    def on_signal(self, number: int) -> Notice | None:
+    def notice_for_signal(self, number: int) -> Notice | None:
         if number == signal.SIGINT:
-            return super().on_signal(number)
-        job = self._ask()
-        if job and (notice := self._explain(job)):
-            return notice
-        if number == signal.SIGUSR2 and self._left() <= self._profile.warning_lead + _EARLY:
-            self._warned = True
-            # Obeying a warning that comes as the job starts would requeue it for ever. `on_tick` stops it later.
-            return None if self._left() > self._allocation() / 2 else Notice(Ending(Cause.TIME_LIMIT), self._deadline())
-        return Notice(Ending(Cause.SIGNALLED, signal.Signals(number).name), self._deadline())
+            return super().notice_for_signal(number)
+        is_warning = number == signal.SIGUSR2
+        job = self._job.ask(self._patience_near_the_limit() if is_warning else _PATIENCE).job
+        if ending := self._ending_of(job):
+            if ending.cause is Cause.NODE_LOST and ending.node:
+                return Notice(ending, deadline=0)  # no save can succeed
+            return Notice(ending) if self._is_ending else Notice(ending, self._deadline())
+        if is_warning and self._left() <= self._profile.warning_lead + _EARLY:
+            # To obey a warning that comes as the job starts would requeue it for ever. The clock stops it later.
+            is_premature = self._left() > self._length() / 2
+            return None if is_premature else Notice(Ending(Cause.TIME_LIMIT), self._deadline())
+        # If this is the limit's own TERM, unconfirmed, there is still time to save.
+        deadline = self._deadline() if job else max(self._deadline(), time.time() + _KILL_WAIT / 2)
+        return Notice(Ending(Cause.SIGNALLED, signal.Signals(number).name), deadline)
 
-    def on_tick(self, attempt: Attempt) -> Notice | None:
-        lead = lead_for(self._profile.signal_delay, attempt.stop_seconds, self._allocation())
-        if self._left() <= lead or time.time() - self._asked > _ASK_EVERY:
-            self._ask()
+    def notice_by_the_clock(self, attempt: Attempt) -> Notice | None:
+        lead = lead_for(self._profile.signal_delay, attempt.stop_seconds, self._length())
+        if self._left() <= lead:
+            self._job.ask(self._patience_near_the_limit())  # it may have been extended
+        elif time.time() - self._job.asked_at > (_ASK_EVERY if self._job.running else _ASK_WHILE_UNKNOWN):
+            self._job.ask(patience=0)
         # Notice of preemption may have come before there was a supervisor to hear it.
-        if self._job and self._job.preempted:
+        if self._job.running and self._job.running.preempted:
             return Notice(Ending(Cause.PREEMPTED), self._deadline())
         return Notice(Ending(Cause.TIME_LIMIT), self._deadline()) if self._left() <= lead else None
 
-    def on_ending(self, ending: Ending) -> Ending:
-        """Ranks may die of a signal before it reaches the leader, and a cancellation may follow any notice."""
-        is_script = self._settings.entry is None
-        if ending.cause is Cause.COMPLETED and not is_script:
-            return ending
-        job = self._ask()
-        notice = self._explain(job) if job else None
-        if notice and (
-            notice.ending.cause is Cause.CANCELLED
-            or ending.cause not in (Cause.NODE_LOST, Cause.BAD_GPU, Cause.TIME_LIMIT)
-        ):
-            return notice.ending
-        if self._warned and is_script and ending.cause not in INTERRUPTIONS and ending.cause is not Cause.CANCELLED:
-            return Ending(Cause.TIME_LIMIT)
-        if ending.cause is Cause.NODE_LOST and not ending.node and ending.rank is not None:
-            return dataclasses.replace(ending, node=self._nodes[ending.rank // self._settings.num_gpus])
-        return ending
+    def job_record(self, patience: float) -> JobRecord:
+        answer = self._job.ask(patience)
+        return JobRecord(self._ending_of(answer.job), unreachable=answer.unreachable)
+
+    def down_node(self, nodes: Sequence[str]) -> str | None:
+        try:
+            return next(iter(cluster.down(nodes)), None) if nodes else None
+        except SlurmError:
+            return None
+
+    def take_charge_of(self, attempt: Attempt) -> None:
+        self._attempt = attempt.number
+        write_text(self._unsettled, str(attempt.number))
+
+    def secure_return(self) -> None:
+        """Slurm's KILL may come before the save is done."""
+        job = self._job.ask(_PATIENCE).job if self._is_ending else None
+        if job and self._job.was_requeued(job):
+            if not job.is_running:
+                jobs.hurry(job, _KILL_WAIT)
+        elif job:
+            with contextlib.suppress(SlurmError):
+                self._way_back.try_once(self._attempt)
 
     def leave(self, move: Move) -> None:
         if move is Move.REQUEUE:
             try:
-                self._come_back()
+                self._way_back.take(self._attempt)
             except SlurmError as error:
                 print(f"Leaving the requeue to the job's script: {error}")
                 return
-        self._submission.unsettled(self.job_id).unlink(missing_ok=True)
+        self._unsettled.unlink(missing_ok=True)
         if move is Move.STOP:
-            jobs.cancel([self.job_id, *filter(None, [self._successor])])
+            self._cancel()
 
-    def _ask(self) -> Job | None:
-        self._asked = time.time()
-        try:
-            job = next(iter(jobs.find(self.job_id)), None)
-        except SlurmError:
-            return None
-        if job and job.is_running:
-            self._job = job
-        return job
+    def _cancel(self) -> None:
+        """So that Slurm neither calls the job completed nor brings it back."""
+        if not (self.history.outcome or self.history.cancelled):  # we are only giving way
+            job = self._job.ask(_PATIENCE).job
+            if job is None or self._job.was_requeued(job):
+                return
+        with contextlib.suppress(SlurmError):
+            jobs.cancel([self.job_id, *filter(None, [self._way_back.successor])])
+
+    def _ending_of(self, job: Job | None) -> Ending | None:
+        self._is_ending |= job is not None and not self._job.is_running_here(job)
+        with contextlib.suppress(OSError):
+            self.history.refresh()
+        if self.history.cancelled:
+            return Ending(Cause.CANCELLED)
+        cause = self._job.why_it_ends(job) if job else None
+        if cause in (Cause.REQUEUED, Cause.NODE_LOST) and (node := self.down_node(self._nodes)):
+            return Ending(Cause.NODE_LOST, "Slurm has marked it down", node=node)
+        return Ending(cause) if cause else None
+
+    def _patience_near_the_limit(self) -> float:
+        """A controller that is down must not use up the time that a save needs."""
+        return min(max(self._left() / 10, 1), _PATIENCE)
+
+    def _limit(self) -> float:
+        known = self._job.running.end if self._job.running else None
+        return known or self.began + (self._profile.time_limit or 1e9)
 
     def _left(self) -> float:
-        return self._deadline() + _TO_REQUEUE - time.time()
+        return self._limit() - time.time()
 
-    def _allocation(self) -> float:
-        return self._deadline() + _TO_REQUEUE - self.began
+    def _length(self) -> float:
+        return self._limit() - self.began
 
     def _deadline(self) -> float:
-        return ((self._job and self._job.end) or self.began + (self._profile.time_limit or 1e9)) - _TO_REQUEUE
-
-    def _cause(self, job: Job) -> Cause | None:
-        """Every cause sends the same signals. Only the job's record tells them apart."""
-        self.history.refresh()
-        if self.history.cancelled:
-            return Cause.CANCELLED
-        if job.is_running:
-            return Cause.PREEMPTED if job.preempted else None
-        if job.restarts > self._restarts:
-            return Cause.PREEMPTED if job.preempted or (self._job and self._job.preempted) else Cause.REQUEUED
-        if job.reason == "TimeLimit":
-            return Cause.TIME_LIMIT
-        if job.reason == "NodeDown" or job.state == "NODE_FAIL":
-            return Cause.NODE_LOST
-        # A preempted job that ends before its grace is up was cancelled by somebody.
-        in_grace = self._job and self._job.preempted and (job.end or 0) < (self._job.end or 0)
-        return Cause.PREEMPTED if job.preempted and not in_grace else Cause.CANCELLED
-
-    def _explain(self, job: Job) -> Notice | None:
-        if (cause := self._cause(job)) is None:
-            return None
-        if job.is_running:
-            return Notice(Ending(cause), self._deadline())
-        if job.restarts > self._restarts:
-            jobs.hurry(job, _KILL_WAIT)  # after the save, it may be too late
-        lost = self._lost_node(self._nodes) if cause in (Cause.REQUEUED, Cause.NODE_LOST) else None
-        if cause is not Cause.CANCELLED and job.restarts == self._restarts:
-            # Slurm is ending the job for good, and its KILL may come before the save is done.
-            with contextlib.suppress(SlurmError):
-                self._come_back()
-        return Notice(lost, deadline=0) if lost else Notice(Ending(cause))
-
-    def _lost_node(self, nodes: Sequence[str]) -> Ending | None:
-        with contextlib.suppress(SlurmError):
-            for node in cluster.down(nodes) if nodes else ():
-                return Ending(Cause.NODE_LOST, "Slurm has marked it down", node=node)
-        return None
-
-    def _come_back(self) -> None:
-        """Requeues the job, or submits one successor. Safe to call again, and does nothing for a cancelled job."""
-        if self._successor:
-            return
-        job, hurried = self._ask(), False
-        if job is None or job.is_running or (job.reason == "TimeLimit" and job.restarts == self._restarts):
-            try:
-                jobs.requeue(self.job_id, even_if_ending=job is not None and not job.is_running)
-                hurried = True
-            except SlurmError as error:
-                print(f"Slurm did not requeue the job: {error}")
-            job = next(iter(jobs.find(self.job_id)))
-        if job.restarts > self._restarts:
-            if not hurried:
-                jobs.hurry(job)
-            with contextlib.suppress(SlurmError):
-                if excluded := self._exclusions():
-                    jobs.exclude(self.job_id, excluded)
-        elif self._cause(job) is not Cause.CANCELLED:
-            self._submit_successor(job)
-
-    def _submit_successor(self, job: Job) -> None:
-        script, excluded = self._submission.script, self._exclusions()
-        others = [other for other in jobs.queue() if (other.script, other.index) == (str(script), job.index)]
-        waiting = [other.id for other in others if other.state == "PENDING" and other.id != job.id]
-        options = [
-            *self._element(),
-            f"--dependency=afterany:{job.id}",
-            *([f"--exclude={excluded}"] if excluded else []),
-        ]
-        self._successor = (
-            waiting[0] if waiting else jobs.submit(script, *options, index=job.index, besides=[o.id for o in others])
-        )
-        print(f"Job {self._successor} continues this run.")
-
-    def _element(self) -> list[str]:
-        return [f"--array={index}" for index in self.job_id.split("_")[1:]]
-
-    def _exclusions(self) -> str | None:
-        """The user's own, and as many of the latest bad nodes as leave the job schedulable."""
-        endings = (attempt.ending for attempt in self.history.recent if attempt.ending)
-        bad = list(dict.fromkeys(e.node for e in endings if e.node and e.cause in (Cause.BAD_GPU, Cause.NODE_LOST)))
-        own = [str(nodes)] if (nodes := self._profile.option("exclude")) else []
-        for first in range(len(bad)):
-            excluded = ",".join([*own, *bad[first:]])
-            words = jobs.objection(self._submission.script, *self._element(), f"--exclude={excluded}")
-            if not words or jobs.is_submit_limit(words):
-                return excluded
-        return None
+        return self._limit() - _TO_REQUEUE

@@ -6,10 +6,12 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from hydra_launch.pytorch import private
+
 
 def bare(module: nn.Module) -> nn.Module:
     """The model inside its wrappers, whose keys do not depend on how it is trained."""
-    while isinstance(module, DistributedDataParallel | nn.DataParallel) or "_orig_mod" in module._modules:
+    while isinstance(module, DistributedDataParallel | nn.DataParallel) or private.is_compiled(module):
         module = next(module.children())
     return module
 
@@ -20,7 +22,7 @@ def _wrappers(module: nn.Module) -> Iterator[DistributedDataParallel]:
 
 def replicated_parameters(module: nn.Module) -> set[int]:
     """The ids of the parameters that DDP keeps equal on all ranks. A communication hook may let them drift."""
-    plain = (ddp for ddp in _wrappers(module) if not ddp._comm_hooks and not ddp.parameters_to_ignore)
+    plain = (ddp for ddp in _wrappers(module) if not private.is_customised(ddp))
     everywhere = (ddp for ddp in plain if ddp.process_group.size() == torch.distributed.get_world_size())
     return {id(parameter) for ddp in everywhere for parameter in ddp.parameters()}
 
@@ -33,11 +35,6 @@ def settle_buckets(module: nn.Module) -> None:
     """
     for ddp in _wrappers(module):
         sparse = any(getattr(part, "sparse", False) is True for part in ddp.modules())
-        unusual = ddp.find_unused_parameters or ddp.static_graph or ddp._comm_hooks or ddp.parameters_to_ignore
-        if ddp.process_group.size() <= 2 or sparse or unusual or ddp._has_rebuilt_buckets:
-            continue
-        with torch.enable_grad():
-            ddp.reducer.prepare_for_backward([])
-            torch.stack([p.sum().real.float() for p in ddp.parameters() if p.requires_grad]).sum().backward()
-        ddp.reducer._rebuild_buckets()
-        ddp.zero_grad()
+        unusual = ddp.find_unused_parameters or ddp.static_graph or private.is_customised(ddp)
+        if ddp.process_group.size() > 2 and not (sparse or unusual):
+            private.rebuild_buckets(ddp)

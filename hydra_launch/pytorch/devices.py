@@ -1,6 +1,7 @@
 """A rank's device and process group, from torchrun's environment variables."""
 
 import os
+import re
 import socket
 from datetime import timedelta
 
@@ -23,6 +24,12 @@ def wait_for(event: torch.cuda.Event) -> None:
     """For background threads. Each begins on GPU 0, where it would open a context of several hundred megabytes."""
     torch.cuda.set_device(event.device)
     event.synchronize()
+
+
+def is_device_error(error: BaseException) -> bool:
+    """`load_state_dict` wraps whatever a copy raises in a plain RuntimeError, so the words count too."""
+    is_typed = isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError | dist.DistError)
+    return is_typed or bool(re.search(r"CUDA (driver )?error|out of memory|can't allocate memory", str(error)))
 
 
 def join_process_group(device: torch.device, url: str = "env://") -> None:

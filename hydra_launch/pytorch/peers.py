@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from hydra_launch.pytorch import private
 from hydra_launch.pytorch.devices import PATIENCE
 
 _groups = itertools.count()  # all ranks make theirs in the same order
@@ -22,15 +23,15 @@ class Peers:
         # Held so that gloo's thread is never the one to free a tensor, which aborts a process that is exiting.
         self._work: Any = None
         if world_size > 1:
-            self._store = dist.PrefixStore(f"hydra_launch/{next(_groups)}", dist.distributed_c10d._get_default_store())
-            self._group: Any = dist.ProcessGroupGloo(self._store, rank, world_size, PATIENCE)
+            self._store = dist.PrefixStore(f"hydra_launch/{next(_groups)}", private.default_store())
+            self._group: Any = private.lone_gloo_group(self._store, rank, world_size, PATIENCE)
 
-    def start_vote(self, *numbers: int) -> Callable[[], list[int]]:
-        """Returns at once. What it returns waits for each number's maximum over the ranks."""
+    def start_minimum(self, *numbers: int) -> Callable[[], list[int]]:
+        """Returns at once. What it returns waits for each number's minimum over the ranks."""
         if self.world_size == 1:
             return lambda: list(numbers)
         ballot = torch.tensor(numbers, dtype=torch.int64, device="cpu")
-        work = self._work = self._group.allreduce(ballot, dist.ReduceOp.MAX)
+        work = self._work = self._group.allreduce(ballot, dist.ReduceOp.MIN)
 
         def result() -> list[int]:
             work.wait()
@@ -39,7 +40,14 @@ class Peers:
         return result
 
     def any(self, flag: bool) -> bool:
-        return bool(self.start_vote(flag)()[0])
+        return self._maximum(flag) > 0
+
+    def barrier(self) -> None:
+        self._maximum(0)
+
+    def _maximum(self, number: int) -> int:
+        (negated,) = self.start_minimum(-number)()
+        return -negated
 
     def sign(self, name: str) -> None:
         """Unlike a vote, this binds no other rank to answer."""
@@ -59,7 +67,7 @@ class Peers:
         if self.world_size == 1:
             return [value]
         data = json.dumps(value).encode()
-        (size,) = self.start_vote(len(data))()
+        size = self._maximum(len(data))
         ours = torch.frombuffer(bytearray(data.ljust(size)), dtype=torch.uint8)
         everyones = [torch.empty_like(ours) for _ in range(self.world_size)]
         self._work = self._group.allgather([everyones], [ours])

@@ -13,6 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from hydra_launch.config.freeze import dotted, escaped, freeze, replaced, resolver_calls
 from hydra_launch.config.overrides import plain
+from hydra_launch.config.private_omegaconf import declare_type, node_at
 from hydra_launch.config.target import APP
 from hydra_launch.runs.files import read_json, write_json
 from hydra_launch.runs.folder import RunFolder
@@ -87,7 +88,7 @@ def _overwrite(node: DictConfig, values: dict[str, Any]) -> None:
     for key in set(node.keys()) - set(values):
         del node[key]
     for key, value in values.items():
-        child = node._get_node(key, validate_access=False)
+        child = node_at(node, key)
         if isinstance(child, DictConfig) and isinstance(value, dict) and OmegaConf.get_type(child) not in (dict, None):
             OmegaConf.set_struct(child, False)
             _overwrite(child, value)
@@ -108,7 +109,7 @@ def _start_hydra(config: DictConfig, run: RunFolder) -> None:
         files = {name for name, handler in handlers.items() if "filename" in handler}
         hydra["job_logging"] = _without_handlers(hydra["job_logging"], files)
     whole = OmegaConf.create(plain(config) | {"hydra": hydra})
-    whole.hydra._metadata.object_type = HydraConf  # which HydraConfig insists on; Hydra checked the values already
+    declare_type(whole.hydra, HydraConf)  # which HydraConfig insists on; Hydra checked the values already
     HydraConfig.instance().set_config(whole)
     configure_log(whole.hydra.job_logging, whole.hydra.verbose)
     os.environ.update(whole.hydra.job.env_set)

@@ -19,6 +19,7 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBase
 from hydra_launch.config.settings import Settings
 from hydra_launch.config.target import APP, is_file
 from hydra_launch.errors import UsageError
+from hydra_launch.protocol import DUMP_SIGNAL, Arrived, Failure, Returned
 from hydra_launch.pytorch import devices, rng
 from hydra_launch.rank import config as rank_config
 from hydra_launch.rank import handover
@@ -26,8 +27,6 @@ from hydra_launch.rank.heartbeat import start_heartbeat
 from hydra_launch.runs.attempt import Cause
 from hydra_launch.runs.folder import RunFolder
 from hydra_launch.runs.snapshot import Snapshot
-from hydra_launch.supervisor import diagnosis
-from hydra_launch.supervisor.ranks import DUMP_SIGNAL
 from hydra_launch.training import context
 from hydra_launch.training import run as training
 from hydra_launch.training.stopping import Stopped, shield_children
@@ -52,10 +51,10 @@ def run_entry(run: RunFolder, config: DictConfig, settings: Settings, snapshot: 
         nonlocal imported
         imported = True
         device = _checked_device(settings)
-        channel().send("arrived")
+        channel().send(Arrived())
         devices.join_process_group(device, dist_url)
         if detectron2 := sys.modules.get("detectron2.utils.comm"):
-            detectron2.create_local_process_group(settings.num_gpus)
+            detectron2.create_local_process_group(int(os.environ["LOCAL_WORLD_SIZE"]))
         prepared = rank_config.prepare(config, run, snapshot)
         context.of_entry = context.Context.of(run, prepared, settings)
         rng.seed(context.seed_of(prepared), torch.distributed.get_rank())
@@ -86,14 +85,10 @@ class _Finished(SystemExit):
 
 
 def _finish(result: Any) -> NoReturn:
-    # An entry that handles the signal itself, and returns because of it, has not completed.
-    own_handler = any(callable(signal.getsignal(number)) for number in (signal.SIGTERM, signal.SIGUSR2))
-    if channel().page.must_stop and channel().page.step is None and own_handler:
-        channel().send("stopped")
-    else:
-        training.finish()
-        result = OmegaConf.to_container(result, resolve=True) if OmegaConf.is_config(result) else result
-        channel().send("returned", result=_with_text_keys(result) if os.environ["RANK"] == "0" else None)
+    """Whether to return is to have completed is for the judge to say."""
+    training.finish()
+    result = OmegaConf.to_container(result, resolve=True) if OmegaConf.is_config(result) else result
+    channel().send(Returned(_with_text_keys(result) if os.environ["RANK"] == "0" else None))
     raise _Finished(0)
 
 
@@ -107,8 +102,6 @@ def _report(error: BaseException, imported: bool) -> NoReturn:
     ours = isinstance(error, UsageError | _BadGpu)
     trace = "" if ours else _traceback(error)
     print(trace or f"error: {error}", file=sys.stderr, flush=True)
-    mistake = isinstance(error, _MISTAKES) or not (imported or isinstance(error, OSError | MemoryError))
-    cause = Cause.BAD_GPU if isinstance(error, _BadGpu) else Cause.MISTAKE if mistake else Cause.EXCEPTION
     lines = str(error).strip().splitlines() or [""]
     # A DataLoader wraps its worker's traceback, which ends with the cause.
     line = lines[-1] if lines[0].startswith("Caught ") else lines[0]
@@ -116,10 +109,18 @@ def _report(error: BaseException, imported: bool) -> NoReturn:
     if isinstance(error, ConfigAttributeError | ConfigKeyError):
         message += f". Add it with +{error.full_key}=..."
     training.salvage()
-    channel().send("failure", **diagnosis.failure(cause, message, trace))
+    channel().send(Failure(_cause(error, imported), message, trace))
     # Staying until the supervisor's KILL keeps the other ranks from failing as well, and being blamed.
     while True:
         signal.pause()
+
+
+def _cause(error: BaseException, imported: bool) -> Cause:
+    """How it looks from here. The judge knows whether this code has run before."""
+    if isinstance(error, _BadGpu):
+        return Cause.BAD_GPU
+    may_pass = imported or isinstance(error, OSError | MemoryError)
+    return Cause.EXCEPTION if may_pass and not isinstance(error, _MISTAKES) else Cause.MISTAKE
 
 
 def _traceback(error: BaseException) -> str:
@@ -147,7 +148,8 @@ def _checked_device(settings: Settings) -> torch.device:
     except (RuntimeError, AssertionError) as error:
         raise _BadGpu(str(error)) from error
     if device.type == "cpu" and settings.device == "auto" and os.environ["RANK"] == "0":
-        print(f"No GPU found: running {settings.world_size} CPU rank{'s' * (settings.world_size > 1)} over gloo.")
+        ranks = int(os.environ["WORLD_SIZE"])
+        print(f"No GPU found: running {ranks} CPU rank{'s' * (ranks > 1)} over gloo.")
     return device
 
 

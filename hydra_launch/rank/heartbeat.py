@@ -9,12 +9,12 @@ import contextlib
 import signal
 import threading
 import time
-import traceback
 from types import FrameType
 
 import psutil
 
-from hydra_launch.supervisor.connections import background
+from hydra_launch.protocol import Alive
+from hydra_launch.pytorch import private
 from hydra_launch.training.supervisor_channel import channel
 
 _SIGNAL = signal.SIGURG  # only simulated, so no system call is ever interrupted
@@ -22,24 +22,28 @@ _BUSY = 0.05  # of a core
 
 
 def start_heartbeat(hang_timeout: float) -> None:
-    answered = [False]
+    has_answered = False
 
     def answer(number: int, frame: FrameType | None) -> None:
-        # A DataLoader polls while it waits for a worker that may be stuck.
-        answered[0] = all(caller.f_code.co_name != "_try_get_data" for caller, _ in traceback.walk_stack(frame))
+        nonlocal has_answered
+        has_answered = not private.awaits_loader_worker(frame)  # it polls then, for a worker that may be stuck
 
     def ask() -> None:
-        interval, used = min(hang_timeout / 6, 10), None
+        nonlocal has_answered
+        interval = min(hang_timeout / 6, 10)
+        used_before: float | None = None
         while True:
-            answered[0] = False
+            has_answered = False
             _thread.interrupt_main(_SIGNAL)
             time.sleep(interval)
-            before, used = used, None if answered[0] else _helpers_cpu_seconds()
-            if used is None or (before is not None and abs(used - before) > _BUSY * interval):
-                channel().send("alive")
+            used = None if has_answered else _helpers_cpu_seconds()
+            helpers_work = used is not None and used_before is not None and abs(used - used_before) > _BUSY * interval
+            if used is None or helpers_work:
+                channel().send(Alive())
+            used_before = used
 
     signal.signal(_SIGNAL, answer)
-    background(ask)
+    threading.Thread(target=ask, daemon=True).start()
 
 
 def _helpers_cpu_seconds() -> float:

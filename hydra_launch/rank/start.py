@@ -13,96 +13,101 @@ from typing import NoReturn
 from omegaconf import DictConfig
 
 from hydra_launch.config.freeze import escaped
-from hydra_launch.config.settings import Settings, read_settings
+from hydra_launch.config.settings import DEFAULT_RESTARTS, Settings, read_settings
+from hydra_launch.protocol import ATTEMPT_VARIABLE, CHANNEL_VARIABLE, LOOPBACK, RUN_DIR_VARIABLE, Arrived, ForkRank
 from hydra_launch.runs.folder import RunFolder
 from hydra_launch.runs.snapshot import Snapshot
-from hydra_launch.supervisor.connections import LOOPBACK
-from hydra_launch.training import supervisor_channel
-from hydra_launch.training.supervisor_channel import Message
+from hydra_launch.training.supervisor_channel import channel
 
 
-def main(task: Message, pipe: int, page: int, log: int) -> None:
+def main(task: ForkRank, pipe: int, page: int, log: int) -> None:
     os.dup2(log, 1)
     os.dup2(log, 2)
     os.close(log)
-    if task["rank"]:
+    if task.rank:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     # Until it trains, a rank has nothing to save and may die of TERM. It goes on ignoring Slurm's warning, USR2.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with contextlib.suppress(ValueError, OSError):  # gloo needs a socket for each peer
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    os.environ[supervisor_channel.VARIABLE] = f"{pipe},{page},{os.fstat(page).st_ino}"
-    if supervisor_channel.channel().page.must_stop:  # the supervisor's TERM may have come while it was still ignored
+    os.environ[CHANNEL_VARIABLE] = f"{pipe},{page},{os.fstat(page).st_ino}"
+    if channel().page.must_stop:  # the supervisor's TERM may have come while it was still ignored
         signal.raise_signal(signal.SIGTERM)
 
-    run = RunFolder(Path(task["run"]))
+    run = RunFolder(Path(task.run))
     os.chdir(run.record.cwd)
     config = run.load_config()
     settings = read_settings(config)
     _set_environment(task, run, settings)
     _fill_in(config, task, run)
     snapshot = Snapshot.open(run.code)
-    sys.path[:] = [*snapshot.import_path, *(entry for entry in sys.path if entry not in snapshot.imports)]
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*snapshot.import_path, os.environ.get("PYTHONPATH")]))
+    first = [task.launcher_path, *snapshot.import_path]
+    sys.path[:] = [*first, *(entry for entry in sys.path if entry not in snapshot.imports)]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*first, os.environ.get("PYTHONPATH")]))
 
-    if settings.entry is None:
+    if settings.is_script:
         os.set_inheritable(pipe, True)
         os.set_inheritable(page, True)
+        channel().send(Arrived())
         _execute([str(word) for word in config.script], snapshot)
     from hydra_launch.rank.entry import run_entry
 
     os.set_inheritable(pipe, False)
-    run_entry(run, config, settings, snapshot, task["dist_url"])
+    run_entry(run, config, settings, snapshot, task.rendezvous.url)
 
 
-def _set_environment(task: Message, run: RunFolder, settings: Settings) -> None:
+def _set_environment(task: ForkRank, run: RunFolder, settings: Settings) -> None:
     """What torchrun would set, and a little more."""
-    if task["gpus"] is not None:
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(task["gpus"])
+    if task.gpus is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(task.gpus)
     if settings.device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "")
     # With --gpus-per-task each task sees only its own GPU, which is then device 0.
     bound = bool(settings.profile and visible and "," not in visible)
     run_id = hashlib.sha256(f"{run.path.name}{run.record.created}".encode()).hexdigest()[:16]
+    restarts = settings.max_restarts
+    if restarts is None:
+        restarts = 0 if settings.is_script else DEFAULT_RESTARTS
     values = {
-        "RANK": task["rank"],
-        "ROLE_RANK": task["rank"],
-        "LOCAL_RANK": 0 if bound else task["local_rank"],
-        "GROUP_RANK": task["machine"],
-        "NODE_RANK": task["machine"],
-        "WORLD_SIZE": settings.world_size,
-        "ROLE_WORLD_SIZE": settings.world_size,
-        "LOCAL_WORLD_SIZE": settings.num_gpus,
-        "GROUP_WORLD_SIZE": settings.num_machines,
+        "RANK": task.rank,
+        "ROLE_RANK": task.rank,
+        "LOCAL_RANK": 0 if bound else task.local_rank,
+        "GROUP_RANK": task.machine,
+        "NODE_RANK": task.machine,
+        "WORLD_SIZE": task.world_size,
+        "ROLE_WORLD_SIZE": task.world_size,
+        "LOCAL_WORLD_SIZE": task.world_size // task.machines,
+        "GROUP_WORLD_SIZE": task.machines,
         "ROLE_NAME": "default",
-        "MASTER_ADDR": task["host"],
-        "MASTER_PORT": task["port"],
+        "MASTER_ADDR": task.rendezvous.host,
+        "MASTER_PORT": task.rendezvous.port,
         "TORCHELASTIC_RUN_ID": run_id,
-        "TORCHELASTIC_RESTART_COUNT": task["attempt"] - 1,
-        "TORCHELASTIC_MAX_RESTARTS": settings.max_restarts,
+        "TORCHELASTIC_RESTART_COUNT": task.attempt - 1,
+        "TORCHELASTIC_MAX_RESTARTS": restarts,
         "TORCHELASTIC_USE_AGENT_STORE": True,
-        supervisor_channel.RUN_DIR: run.path,
+        RUN_DIR_VARIABLE: run.path,
+        ATTEMPT_VARIABLE: task.attempt,
     }
     os.environ.update({name: str(value) for name, value in values.items()})
     defaults = {"WANDB_RUN_ID": run_id, "WANDB_RESUME": "allow", "PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
-    if task["host"] == LOOPBACK:
+    if task.rendezvous.host == LOOPBACK:
         defaults |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), socket.if_nameindex()[0][1])
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
 
 
-def _fill_in(config: DictConfig, task: Message, run: RunFolder) -> None:
+def _fill_in(config: DictConfig, task: ForkRank, run: RunFolder) -> None:
     # A key that the project defines itself, such as the `rank` of a LoRA, keeps its value.
     for key, name in {"gpu": "LOCAL_RANK", "rank": "RANK", "world_size": "WORLD_SIZE"}.items():
         if key not in config:
             config[key] = int(os.environ[name])
-    config.machine_rank = task["machine"]
-    config.dist_url = task["dist_url"]
+    config.machine_rank = task.machine
+    config.dist_url = task.rendezvous.url
     config.output_dir = escaped(str(run.path))
     if config.slurm is not None:
-        config.slurm.jobid = task["job_id"]
+        config.slurm.jobid = task.job_id
 
 
 def _execute(script: list[str], snapshot: Snapshot) -> NoReturn:

@@ -1,24 +1,23 @@
 """Where runs stand, from their folders and a fixed number of questions to Slurm."""
 
+import getpass
 import math
-import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from hydra_launch.runs import liveness
 from hydra_launch.runs.attempt import Cause, Move
 from hydra_launch.runs.files import tail
 from hydra_launch.runs.folder import RunFolder
 from hydra_launch.runs.history import History, Launch
 from hydra_launch.runs.submission import Submission
-from hydra_launch.slurm import jobs
+from hydra_launch.slurm import cluster, jobs
 from hydra_launch.slurm.commands import SlurmError
-
-_SILENCE = 60  # seconds after which a run on another machine counts as gone
 
 _Queue = dict[tuple[str, int], list[jobs.Job]]  # by script and array index
 
@@ -80,17 +79,22 @@ def statuses(runs: Sequence[RunFolder], *, must_know: bool = True) -> list[Statu
         if must_know:
             raise
         queue = None
-    # A point that waits in a local sweep is alive while another of that sweep is.
-    heard = {history.launch: history.last_heard for history in sorted(histories, key=lambda h: h.last_heard)}
     submission_at = cache(lambda path: Submission(Path(path)))
+    hides_jobs_of = cache(_hides_jobs_of)
+
+    @cache
+    def is_running(launch: Launch) -> bool:
+        """A point that waits in a local sweep is alive while another of that sweep is."""
+        together = (history for history in histories if history.launch == launch)
+        return liveness.is_alive(launch.process_is_running(), lambda: max(map(_last_heard, together)))
 
     def status(history: History) -> Status:
         launch = history.launch
         if history.outcome or launch is None:
             return _concluded(history)
         if launch.submission:
-            return _on_slurm(history, launch, submission_at(launch.submission), queue)
-        return _on_a_machine(history, launch, heard[launch])
+            return _on_slurm(history, launch, submission_at(launch.submission), queue, hides_jobs_of)
+        return _on_a_machine(history, is_running(launch))
 
     return _with_accounts(list(map(status, histories)))
 
@@ -119,16 +123,31 @@ def _under_way(history: History) -> State:
     return State.RUNNING if running else State.PENDING
 
 
-def _on_a_machine(history: History, launch: Launch, last_heard: float) -> Status:
-    alive = launch.is_alive()
-    if alive is None:
-        alive = time.time() - last_heard < _SILENCE
-    if alive and (history.recent or not history.cancelled):
+def _last_heard(history: History) -> float:
+    """Between two attempts, and before the first, a launcher has no heartbeat but its events."""
+    events = [*history.launched_at.values(), *(attempt.seen for attempt in history.recent)]
+    return max([liveness.last_heartbeat(history), *events])
+
+
+def _on_a_machine(history: History, launcher_is_running: bool) -> Status:
+    if launcher_is_running and (history.recent or not history.cancelled):
         return Status(history, _under_way(history))
     return _gone(history, None)
 
 
-def _on_slurm(history: History, launch: Launch, submission: Submission, queue: _Queue | None) -> Status:
+def _hides_jobs_of(user: str) -> bool:
+    """Whether it says nothing that a job of this user is not in the queue."""
+    if user == getpass.getuser():
+        return False
+    try:
+        return cluster.hides_others_jobs()
+    except SlurmError:
+        return True
+
+
+def _on_slurm(
+    history: History, launch: Launch, submission: Submission, queue: _Queue | None, hides_jobs_of: Callable[[str], bool]
+) -> Status:
     ids, under_way = submission.job_ids, _under_way(history)
     first_id = ids[launch.index] if ids and launch.index < len(ids) else None
     job_id = history.recent[-1].job_id if history.recent else first_id
@@ -139,14 +158,22 @@ def _on_slurm(history: History, launch: Launch, submission: Submission, queue: _
         job = live[0]
         state = State.RUNNING if job.is_running else under_way if job.state == "COMPLETING" else State.PENDING
         return Status(history, state, job.id, queued=tuple(job.id for job in live))
-    if ids is None and not known and launch.is_alive():  # it is being submitted at this moment
+    if ids is None and not known and launch.process_is_running():  # it is being submitted at this moment
         return Status(history, State.PENDING)
+    if liveness.is_alive(False if known else None, lambda: liveness.last_heartbeat(history)):
+        return Status(history, State.RUNNING, job_id)
     job_id = known[-1].id if known else job_id
     if job_id and (why := tail(submission.failure(job_id)).strip()):
         log = tail(submission.log(job_id), limit=4000)
         words = [line for line in log.splitlines() if line.strip() and not line.startswith(("srun:", "submitit "))]
         return Status(history, State.FAILED, job_id, ": ".join([why, *words[-1:]]), log)
-    return _ended_by_slurm(history, known[-1]) if known else _gone(history, job_id)
+    if known:
+        return _ended_by_slurm(history, known[-1])
+    status = _gone(history, job_id)
+    if status.state is State.STOPPED and job_id and not history.outcome and hides_jobs_of(launch.user):
+        advice = f"Slurm does not show you {launch.user}'s jobs. If this one is gone, cancel the run and resume it"
+        return Status(history, State.PENDING, job_id, advice)
+    return status
 
 
 def _concluded(history: History) -> Status:

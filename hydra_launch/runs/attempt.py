@@ -13,12 +13,13 @@ class Cause(str, Enum):
     PREEMPTED = "preempted"
     REQUEUED = "requeued"
     SIGNALLED = "told to stop"
-    # Faults of a rank.
+    # Faults within the allocation.
     MISTAKE = "mistake"  # in the config or the imports, so another try cannot help
     EXCEPTION = "exception"
     KILLED = "signal"
     OUT_OF_MEMORY = "out of memory"
     HANG = "hang"
+    SUPERVISOR_ERROR = "supervisor's error"  # such as a file that it could not write
     # Faults of a node.
     BAD_GPU = "bad GPU"
     NODE_LOST = "node lost"
@@ -26,8 +27,11 @@ class Cause(str, Enum):
 
 
 INTERRUPTIONS = (Cause.TIME_LIMIT, Cause.PREEMPTED, Cause.REQUEUED, Cause.SIGNALLED)
-RANK_FAULTS = (Cause.MISTAKE, Cause.EXCEPTION, Cause.KILLED, Cause.OUT_OF_MEMORY, Cause.HANG)
+RANK_FAULTS = (Cause.MISTAKE, Cause.EXCEPTION, Cause.KILLED, Cause.OUT_OF_MEMORY, Cause.HANG, Cause.SUPERVISOR_ERROR)
 NODE_FAULTS = (Cause.BAD_GPU, Cause.NODE_LOST, Cause.VANISHED)
+
+
+STARTS_OVER = "The code uses neither Run nor a callback, so it starts over unless it resumes by its own means."
 
 
 class Move(str, Enum):
@@ -75,13 +79,22 @@ class Attempt:
     ending: Ending | None = None
     move: Move | None = None
     reason: str = ""  # for giving up
+    arrived: bool = False  # whether the user's function or script was reached
+    cleared: bool = False  # whether all its processes were seen to be gone
+
+    @property
+    def ran_blind(self) -> bool:
+        """Whether the user's code ran, with neither `Run` nor a callback to show its progress or to resume it."""
+        return self.arrived and not self.uses_run
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
     @staticmethod
     def from_json(fields: dict[str, Any]) -> "Attempt":
-        attempt = Attempt(**fields)
+        # A job keeps the release that submitted it, and may have to read what a later one wrote.
+        attempt = Attempt(**{name: value for name, value in fields.items() if name in Attempt.__annotations__})
+        attempt.arrived = fields.get("arrived", True)  # which 0.1.0 did not record
         if ending := fields["ending"]:
             attempt.ending = Ending(**ending | {"cause": Cause(ending["cause"])})
         attempt.move = fields["move"] and Move(fields["move"])

@@ -98,6 +98,19 @@ class RunFolder:
         return self.path / "checkpoints"
 
     @property
+    def lightning(self) -> Path:
+        return self.path / "lightning"
+
+    @property
+    def huggingface(self) -> Path:
+        return self.path / "huggingface"
+
+    @property
+    def checkpoint_folders(self) -> tuple[Path, ...]:
+        """Those in which this package commits and prunes checkpoints."""
+        return self.checkpoints, self.lightning
+
+    @property
     def submissions(self) -> Path:
         return self.path / "slurm"
 

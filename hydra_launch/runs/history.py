@@ -30,15 +30,24 @@ class Launch:
     def by_this_process(submission: str | None = None, index: int = 0) -> "Launch":
         return Launch(*_identity(), submission, index)
 
-    def is_alive(self) -> bool | None:
-        """Whether the command still runs, or None if it was typed on another machine."""
+    def process_is_running(self) -> bool | None:
+        """The kernel's word on the command. None if it was typed on another machine, or its process is hidden."""
         if self.host != socket.gethostname():
             return None
         try:
             process = psutil.Process(self.pid)
             return abs(process.create_time() - self.born) < 2 and process.status() != psutil.STATUS_ZOMBIE
         except psutil.Error:
-            return False
+            return None if _belongs_to_another_user(self.pid) else False
+
+
+def _belongs_to_another_user(pid: int) -> bool:
+    """Many login nodes hide other users' processes from /proc."""
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return False
 
 
 @cache
@@ -54,6 +63,7 @@ class History:
     launch: Launch | None = None
     launched_at: dict[int, float] = field(default_factory=dict)  # by the number of earlier attempts
     earlier: int = 0  # attempts that precede the latest launch or change
+    before_change: int = 0  # attempts that ran another config or other code
     cancelled: bool = False
 
     @staticmethod
@@ -67,9 +77,9 @@ class History:
         for name in names_in(events):
             number = name.removesuffix(".json")
             if number.isdecimal() and int(number) > self.count:
-                self.count = int(number)
                 if event := read_json(f"{events}/{name}"):
                     self._absorb(event)
+                self.count = int(number)
         if self.attempts and self.attempts[-1].move is None:
             progress = read_json(self.run.progress)
             if progress and progress["number"] == self.attempts[-1].number:
@@ -90,6 +100,23 @@ class History:
         self._absorb(event)
         return True
 
+    def record_ending(self, attempt: Attempt) -> bool:
+        """False if somebody else has recorded one. The claim fails for a process that froze after its check."""
+        while self.is_under_way(attempt.number):
+            if self.claim("ended", attempt=attempt.to_json()):
+                return True
+            self.refresh()
+        return False
+
+    def is_under_way(self, number: int) -> bool:
+        """Whether that attempt is the newest, and has no ending on record."""
+        return len(self.attempts) == number and self.attempts[-1].move is None
+
+    @property
+    def open_attempt(self) -> Attempt | None:
+        """The newest attempt, if it has no ending on record."""
+        return self.attempts[-1] if self.attempts and self.attempts[-1].move is None else None
+
     def _absorb(self, event: dict[str, Any]) -> None:
         match event["kind"]:
             case "launched":
@@ -98,6 +125,7 @@ class History:
                 self.earlier, self.cancelled = len(self.attempts), False
             case "changed":
                 self.launch, self.earlier, self.cancelled = None, len(self.attempts), False
+                self.before_change = len(self.attempts)
             case "cancelled":
                 self.cancelled = True
             case "started" | "ended":
@@ -110,21 +138,25 @@ class History:
         return self.attempts[self.earlier :]
 
     @property
+    def with_this_code(self) -> list[Attempt]:
+        """The attempts since the config or the code was last changed."""
+        return self.attempts[self.before_change :]
+
+    @property
     def outcome(self) -> Attempt | None:
         """The attempt after which nothing follows by itself, if there is one."""
         last = self.recent[-1] if self.recent else None
         return last if last and last.move in (Move.FINISH, Move.STOP, Move.FAIL) else None
 
     @property
-    def last_heard(self) -> float:
-        return self.recent[-1].seen if self.recent else max(self.launched_at.values(), default=0)
-
-    @property
     def step(self) -> int:
         return next((attempt.step for attempt in reversed(self.attempts) if attempt.step is not None), 0)
 
     @property
-    def steps_redone(self) -> int:
+    def steps_redone(self) -> int | None:
+        """None where code that shows no steps ran more than once."""
+        if sum(attempt.arrived for attempt in self.attempts) > 1 and not any(a.uses_run for a in self.attempts):
+            return None
         redone = reached = 0
         for attempt in self.attempts:
             if attempt.first_step is not None:

@@ -82,13 +82,6 @@ class Sources:
     def trees(self) -> dict[str, str]:
         return {str(root): f".tree-{number}" if number else "." for number, root in enumerate(self.files)}
 
-    def copy_of(self, folder: Path, snapshot: Path) -> Path:
-        """Where a package will lie once the snapshot is written, or else the original."""
-        for root, names in self.files.items():
-            if folder.is_relative_to(root) and f"{folder.relative_to(root)}/__init__.py" in names:
-                return snapshot / self.trees[str(root)] / folder.relative_to(root)
-        return folder
-
     def write(self, path: Path) -> None:
         trees = self.trees
         path.mkdir(parents=True, exist_ok=True)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from hydra_launch.runs.files import read_json
 from hydra_launch.runs.folder import RunFolder
+from hydra_launch.runs.history import Launch
 
 
 @dataclass(frozen=True)
@@ -40,12 +41,20 @@ class Submission:
     def job_ids(self) -> list[str] | None:
         return read_json(self.jobs_file)
 
+    def made(self, launch: Launch | None) -> bool:
+        return launch is not None and launch.submission == str(self.path)
+
     def log(self, job_id: str) -> Path:
         return self.path / f"{job_id}_0_log.out"
 
-    def unsettled(self, job_id: str) -> Path:
-        """There while a job's supervisors owe it a next move. The script requeues a job that leaves it behind."""
-        return self.path / f"{job_id}.running"
+    @property
+    def launcher(self) -> Path:
+        """A copy of this package, which the jobs run whatever is installed by then."""
+        return self.path / "hydra_launch"
+
+    def unsettled(self, job_id: str, restarts: int) -> Path:
+        """Names the attempt after which one allocation still owes a move. The script makes it, if this is left."""
+        return self.path / f"{job_id}.{restarts}.running"
 
     def failure(self, job_id: str) -> Path:
         """Where the script says why it could not start the supervisors."""

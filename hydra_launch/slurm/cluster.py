@@ -1,6 +1,7 @@
 """What a cluster says about itself."""
 
 import getpass
+import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -26,6 +27,10 @@ class Partition:
 
 def settings() -> dict[str, str]:
     return dict(re.findall(r"^(\w+)\s*= (.*)$", run("scontrol", "show", "config"), re.MULTILINE))
+
+
+def hides_others_jobs() -> bool:
+    return os.geteuid() != 0 and "jobs" in settings().get("PrivateData", "").split(",")
 
 
 def max_array_size() -> int:

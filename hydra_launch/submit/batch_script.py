@@ -32,27 +32,29 @@ set +eu"""
 
 _EPILOGUE = """\
 status=$?
-if [ -e "$hl_files.running" ] && [ -z "$hl_ending" ]; then
+if [ -e "$hl_files.${{SLURM_RESTART_COUNT:-0}}.running" ] && [ -z "$hl_ending" ]; then
   # The supervisors ended without making their next move. The next attempt judges what happened.
-  rm "$hl_files.running"
   trap '' TERM
-  # A requeue whose answer is lost may still have taken effect.
-  if scontrol requeue Incomplete "$hl_job" || squeue -h -j "$hl_job" -o %T | grep -qv RUNNING; then
-    scontrol update JobId="$hl_job" StartTime=now+3
-  else
-    unset SLURM_RESTART_COUNT
-    sbatch --dependency="afterany:$hl_job" ${{SLURM_ARRAY_JOB_ID:+--array=$SLURM_ARRAY_TASK_ID}} {script}
-  fi
+  {requeue}
   exit $status
 fi
 [ $status = 0 ] || hl_fail "the job's tasks ended with status $status\""""
+_REQUEUE = "import sys; sys.path[0] = sys.argv[1]; from hydra_launch.job.requeue import main; main()"
 
 # Signals are ignored until Python runs, and then held until the supervisor can act on them.
+# The submission's folder goes first on the path, for the copy of this package in it.
 _SHIELD = """sh -c 'trap "" USR2 TERM; exec "$@"' -"""
 _BOOTSTRAP = (
     "import signal, sys; signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR2, signal.SIGTERM]);"
-    " sys.path[0] = sys.argv.pop(1); from submitit.core.submission import submitit_main; submitit_main()"
+    " sys.path[0] = sys.argv[1]; from submitit.core.submission import submitit_main; submitit_main()"
 )
+
+
+def _requeue_command(submission: Submission, profile: Profile) -> str:
+    """The profile's Python may be a container's, without Slurm's commands, and ours may be missing on the node."""
+    arguments = shlex.join(["-c", _REQUEUE, str(submission.path)])
+    pythons = filter(None, [shlex.quote(sys.executable), profile.python])
+    return " ||\n    ".join(f"{python} {arguments}" for python in pythons)
 
 
 class BatchScript(submitit.SlurmExecutor):
@@ -63,8 +65,7 @@ class BatchScript(submitit.SlurmExecutor):
     def affinity(cls) -> int:
         return 1  # a dry run needs no Slurm
 
-    def __init__(self, submission: Submission, profile: Profile, name: str, count: int, cwd: Path, home: Path) -> None:
-        """`home` is where the tasks look for this package first."""
+    def __init__(self, submission: Submission, profile: Profile, name: str, count: int, cwd: Path) -> None:
         super().__init__(submission.path, python=profile.python or shlex.quote(sys.executable))
         # sbatch takes a backslash as an escape even within quotes.
         options = {key: value if value is True else str(value).replace("\\", "\\\\") for key, value in profile.options}
@@ -78,7 +79,7 @@ class BatchScript(submitit.SlurmExecutor):
             stderr_to_stdout=True,
             use_srun=False,
             setup=setup,
-            teardown=[_EPILOGUE.format(script=shlex.quote(str(submission.script)))],
+            teardown=[_EPILOGUE.format(requeue=_requeue_command(submission, profile))],
         )
         if count > 1:
             self.parameters["map_count"] = count
@@ -89,5 +90,5 @@ class BatchScript(submitit.SlurmExecutor):
             if key in options
         ]
         srun = shlex.join(["srun", "--export=ALL", "--kill-on-bad-exit=0", "--wait=0", *shares, *profile.srun_args])
-        task = shlex.join(["-u", "-c", _BOOTSTRAP, str(home), str(submission.path)])
+        task = shlex.join(["-u", "-c", _BOOTSTRAP, str(submission.path)])
         self.text = self._make_submission_file_text(f"{srun} \\\n  {_SHIELD} \\\n  {self.python} {task}", "") + "\n"

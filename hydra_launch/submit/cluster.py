@@ -1,6 +1,7 @@
 """Submits a plan's runs to Slurm, as few arrays as their resources allow."""
 
 import hashlib
+import os
 import re
 import shutil
 import tempfile
@@ -8,7 +9,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from hydra_launch.config.layout import PACKAGE
+from hydra_launch.config.layout import BUNDLED, PACKAGE
 from hydra_launch.config.profile import Profile
 from hydra_launch.errors import UsageError
 from hydra_launch.job.trainer import Trainer
@@ -48,26 +49,23 @@ class Batch:
 
 
 def batches(plan: Plan, *, dry: bool = False) -> list[Batch]:
-    groups: dict[tuple[Profile, Path | None], list[Planned]] = defaultdict(list)
+    groups: dict[Profile, list[Planned]] = defaultdict(list)
     for planned in plan.runs:
         if profile := planned.point.settings.profile:
-            groups[profile, planned.code].append(planned)
+            groups[profile].append(planned)
     has_slurm = bool(shutil.which("sbatch"))
     if groups and not (has_slurm or dry):
         raise UsageError("sbatch is not on PATH. Run this on a login node, or leave out +slurm to train here.")
     largest = max_array_size() if has_slurm and any(len(runs) > 1 for runs in groups.values()) else len(plan.runs)
 
     found: list[Batch] = []
-    for (profile, code), runs in groups.items():
+    for profile, runs in groups.items():
         parent = _parent(plan, profile)
         earlier = max((int(name) for name in names_in(parent) if name.isdecimal()), default=0)
-        # Launched from a checkout, a job runs the snapshot's copy of this package too.
-        home = plan.copy_of(PACKAGE, code)
         for start in range(0, len(runs), largest):
             submission, part = Submission(parent / str(earlier + len(found) + 1)), runs[start : start + largest]
-            first_path = submission.path if home == PACKAGE else home.parent
             name = plan.root.name if part[0].point.output_dir else plan.root.parent.name
-            script = BatchScript(submission, profile, name, len(part), plan.cwd, first_path)
+            script = BatchScript(submission, profile, name, len(part), plan.cwd)
             found.append(Batch(submission, profile, part, script.text))
     return found
 
@@ -111,6 +109,7 @@ def submit(all_batches: list[Batch]) -> tuple[list[str], str | None]:
     for batch in all_batches:
         submission = batch.submission
         submission.path.mkdir(parents=True)
+        _copy_this_package(submission.launcher)
         write_text(submission.script, batch.script)
         write_json(submission.runs_file, [str(planned.run.path) for planned in batch.runs])
         Trainer(submission.path).checkpoint().dump(submission.trainer)
@@ -131,6 +130,17 @@ def submit(all_batches: list[Batch]) -> tuple[list[str], str | None]:
         if limit:
             return job_ids, limit
     return job_ids, None
+
+
+def _copy_this_package(copy: Path) -> None:
+    """So that a job which waits or is requeued survives an upgrade, or an edit in a checkout."""
+    folders = {PACKAGE: copy, **{BUNDLED / name: copy / "bundled" / name for name in ("configs", "projects")}}
+    for original, target in folders.items():
+        for folder, subfolders, files in os.walk(original):
+            subfolders[:] = [name for name in subfolders if name not in ("__pycache__", "bundled")]
+            (place := target / os.path.relpath(folder, original)).mkdir(parents=True, exist_ok=True)
+            for name in files:
+                shutil.copyfile(f"{folder}/{name}", f"{place}/{name}")
 
 
 def _send(batch: Batch, taken: list[str]) -> str | None:

@@ -13,6 +13,7 @@ from hydra_launch.config.freeze import escaped
 from hydra_launch.config.units import spoken
 from hydra_launch.config.yaml_files import YamlWriter
 from hydra_launch.errors import UsageError
+from hydra_launch.runs import liveness
 from hydra_launch.runs.files import read_json, write_json, write_text
 from hydra_launch.runs.folder import FORMAT, Record, RunFolder, SweepFolder
 from hydra_launch.runs.history import Launch
@@ -50,8 +51,8 @@ def _take_turn(plan: Plan, marker: Path) -> None:
     """One command at a time creates runs in a folder, or each might overwrite the other's config."""
     if marker.exists():
         if other := read_json(marker):
-            alive = Launch(**other["launch"]).is_alive()
-            if alive or (alive is None and time.time() - other["time"] < _LONGEST_LAUNCH):
+            word = Launch(**other["launch"]).process_is_running()
+            if liveness.is_alive(word, lambda: other["time"], silence=_LONGEST_LAUNCH):
                 raise UsageError(
                     f"a command on {other['launch']['host']} is launching {plan.root}.\n"
                     f"If it was killed, try again there, or here after {spoken(_LONGEST_LAUNCH)}."

@@ -18,14 +18,15 @@ from omegaconf import OmegaConf
 from hydra_launch.config.points import Point
 from hydra_launch.config.settings import Settings, read_environment
 from hydra_launch.errors import UsageError
+from hydra_launch.protocol import LOOPBACK, STOP_SIGNALS, Exit
 from hydra_launch.runs.attempt import Move
 from hydra_launch.runs.folder import OUTPUTS
 from hydra_launch.submit.plan import Planned
 from hydra_launch.supervisor.allocation import Allocation
-from hydra_launch.supervisor.connections import LOOPBACK, Member, background
+from hydra_launch.supervisor.connections import Member, background
+from hydra_launch.supervisor.forkserver import Forkservers
 from hydra_launch.supervisor.ranks import Ranks
-from hydra_launch.supervisor.supervisor import Forkservers, Supervisor
-from hydra_launch.training.stopping import STOP_SIGNALS
+from hydra_launch.supervisor.supervisor import Supervisor
 
 
 @cache
@@ -104,23 +105,24 @@ def join(point: Point) -> Move | None:
         supervisor = _supervisor(point, servers, None, None)
         with _signals_to(lambda: [supervisor]):
             try:
-                return supervisor.run()
+                last_order = supervisor.run()
             except TimeoutError as error:
                 raise UsageError(
                     f"{error}.\nRun the command on machine 0 too, in a folder that all machines share."
                 ) from error
+    return last_order.move if isinstance(last_order, Exit) else None
 
 
-def _supervisor(point: Point, servers: Forkservers, gpus: list[str] | None, site: Allocation | None) -> Supervisor:
+def _supervisor(
+    point: Point, servers: Forkservers, gpus: list[str] | None, allocation: Allocation | None
+) -> Supervisor:
     settings = point.settings
-    first = settings.machine_rank * settings.num_gpus
     host, port = settings.meeting_point or (LOOPBACK, 0)
     if host == "localhost":
         host = LOOPBACK
-    place = Member(
+    member = Member(
         index=settings.machine_rank,
         count=settings.num_machines,
-        ranks=range(first, first + settings.num_gpus),
         first_local_rank=0,
         machine=settings.machine_rank,
         node=socket.gethostname(),
@@ -131,12 +133,12 @@ def _supervisor(point: Point, servers: Forkservers, gpus: list[str] | None, site
     usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     cores = usable // max(settings.num_gpus, len(_gpus_for(settings)))
     config = (
-        site.history.run.load_config()
-        if site
+        allocation.history.run.load_config()
+        if allocation
         else OmegaConf.create({**point.config, "output_dir": point.output_dir or "???"})
     )
     return Supervisor(
-        settings, place, Ranks(settings, place, lambda: servers.suited_to(config, settings, cores), gpus), site
+        settings, member, Ranks(settings, member, lambda: servers.suited_to(config, settings, cores), gpus), allocation
     )
 
 

@@ -23,7 +23,7 @@ from hydra_launch.runs import checkpoints
 from hydra_launch.runs.files import names_in, read_json
 from hydra_launch.runs.folder import OUTPUTS, RunFolder, SweepFolder
 from hydra_launch.runs.history import History, Launch
-from hydra_launch.runs.snapshot import Snapshot, Sources
+from hydra_launch.runs.snapshot import Sources
 from hydra_launch.submit.matching import as_first_frozen, differences, folders_of
 
 
@@ -55,12 +55,6 @@ class Plan:
         """Where the new snapshot goes. Earlier ones stay, since other points may be running from them."""
         names = (f"code-{number}" if number > 1 else "code" for number in range(1, sys.maxsize))
         return next(self.root / name for name in names if not (self.root / name).exists())
-
-    def copy_of(self, original: Path, code: Path | None) -> Path:
-        """Where a folder lies in an earlier snapshot, or will lie in the new one. Otherwise the original."""
-        if code:
-            return Snapshot.open(code).copy_of(original)
-        return self.sources.copy_of(original, self.code) if self.sources else original
 
 
 def plan(points: Sequence[Point], is_sweep: bool, *, new_code: bool = False, root: Path | None = None) -> Plan:
@@ -139,7 +133,7 @@ def root_of(points: Sequence[Point]) -> Path:
     parent = OUTPUTS / _name(first) if first.config["auto_output_dir"] else OUTPUTS
     for name in names_in(parent)[-1:]:
         killed = read_json(RunFolder(parent / name).unfinished_launch)
-        if killed and killed["command"] == sys.argv[1:] and not Launch(**killed["launch"]).is_alive():
+        if killed and killed["command"] == sys.argv[1:] and not Launch(**killed["launch"]).process_is_running():
             return parent / name
     return parent / _timestamp()
 

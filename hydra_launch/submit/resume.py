@@ -72,14 +72,14 @@ def _stored(run: RunFolder) -> Point:
 
 def _revised(point: Point, composer: Composer, overrides: Sequence[Override]) -> Point:
     config = OmegaConf.create(point.config)
-    for choice in (override for override in overrides if override.key_or_group == "slurm"):
+    for profile in (override for override in overrides if override.key_or_group == "slurm"):
         # The run keeps its size unless told otherwise, whatever the new profile's default is.
         size = {key: config[key] for key in keys.ALIASES.values()}
-        composer.choose_profile(config, choice)
+        composer.choose_profile(config, profile)
         complete_profile(config)
         config.merge_with(size)
     values = [override for override in overrides if override.key_or_group != "slurm"]
-    for choice in filter(composer.is_choice, values):
+    if choice := next(filter(composer.is_choice, values), None):
         raise UsageError(
             f"a run's config is already composed, so resume cannot choose {choice.input_line}. Set values."
         )

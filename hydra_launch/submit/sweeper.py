@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from hydra._internal.callbacks import Callbacks
 from hydra.core.override_parser.types import Override
 from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn, JobStatus, configure_log
@@ -16,6 +15,7 @@ from omegaconf import DictConfig, open_dict
 from hydra_launch.config.compose import Composer
 from hydra_launch.config.overrides import parse_overrides
 from hydra_launch.config.points import Point, expand
+from hydra_launch.config.private_hydra import context_for_sweepers
 from hydra_launch.errors import UsageError
 from hydra_launch.results.status import State, Status, metric_of
 
@@ -62,7 +62,7 @@ def search(
             config.hydra.sweeper.max_failure_rate = 1.0  # a point that fails, fails alone
     sys.modules[BatchLauncher.__module__] = sys.modules[__name__]
     Plugins.instance().register(BatchLauncher)
-    context = HydraContext(config_loader=composer.loader, callbacks=Callbacks())
+    context = context_for_sweepers(composer.loader)
     sweeper = Plugins.instance().instantiate_sweeper(hydra_context=context, task_function=launch, config=config)
     configure_log(config.hydra.hydra_logging, config.hydra.verbose)
     try:
@@ -82,6 +82,7 @@ class NoScore(Exception):
 
 
 def _job_return(status: Status, point: Point) -> JobReturn:
+    returned = JobReturn(list(point.swept))
     objective, result = point.settings.objective, status.result
     value: Any = status.score(objective and metric_of(objective))
     if status.state is State.COMPLETED and isinstance(result, list):  # several objectives
@@ -89,8 +90,8 @@ def _job_return(status: Status, point: Point) -> JobReturn:
     elif status.state is State.COMPLETED and isinstance(result, dict) and objective is None:
         raise UsageError(f"the sweeper needs one number. Set launch.objective to one of: {', '.join(result)}.")
     if status.state is State.COMPLETED and value is not None:
-        return JobReturn(status=JobStatus.COMPLETED, _return_value=value)
+        returned.status, returned.return_value = JobStatus.COMPLETED, value
+        return returned
     reason = status.error or f"it is {status.state.value}, with no finite {objective or 'result'}"
-    return JobReturn(
-        list(point.swept), status=JobStatus.FAILED, _return_value=RuntimeError(f"{status.run.path.name}: {reason}")
-    )
+    returned.status, returned.return_value = JobStatus.FAILED, RuntimeError(f"{status.run.path.name}: {reason}")
+    return returned

@@ -1,11 +1,14 @@
 """What the leader needs from wherever it runs. This class is a plain machine; a Slurm job refines it."""
 
+import math
 import signal
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hydra_launch.runs.attempt import Attempt, Cause, Ending, Move
 from hydra_launch.runs.history import History, Launch
+from hydra_launch.supervisor.judge import JobRecord
 
 
 @dataclass(frozen=True)
@@ -13,40 +16,52 @@ class Notice:
     """The attempt must stop: why, and by when its ranks must be gone."""
 
     ending: Ending
-    deadline: float = float("inf")
+    deadline: float = math.inf
 
 
 class Allocation:
+    """Only the last three methods change anything outside this process."""
+
     job_id: str | None = None
     can_requeue = False
-    heartbeat = 1.0  # seconds between writes of progress.json
+    publish_every = 1.0  # seconds between writes of progress.json
 
     def __init__(self, history: History) -> None:
         self.history = history
         self.began = time.time()
 
-    def admits(self) -> bool:
-        """Whether the run is still ours to continue."""
-        return not self.history.cancelled and self.history.launch == Launch.by_this_process()
+    def is_ours(self) -> bool:
+        """Whether the run's latest launch is the one that made this allocation."""
+        return self.history.launch == Launch.by_this_process()
 
-    def on_start(self) -> None:
-        """Called once an attempt is on record."""
+    def is_held_by_another(self) -> bool:
+        """Whether a twin of this allocation is running the run."""
+        return False
 
-    def lost_ending(self, attempt: Attempt) -> Ending:
-        """What became of an earlier attempt that recorded no ending."""
-        return Ending(Cause.VANISHED, "its supervisor was killed")
+    def node_of(self, supervisor: int) -> str | None:
+        """Where a supervisor that never said hello was meant to run."""
+        return None
 
-    def on_signal(self, number: int) -> Notice | None:
+    def notice_for_signal(self, number: int) -> Notice | None:
+        """None for a warning that is not yet to be obeyed."""
         cause = Cause.CANCELLED if number == signal.SIGINT else Cause.SIGNALLED
         return Notice(Ending(cause, signal.Signals(number).name))
 
-    def on_tick(self, attempt: Attempt) -> Notice | None:
-        self.history.refresh()
-        return Notice(Ending(Cause.CANCELLED)) if self.history.cancelled else None
+    def notice_by_the_clock(self, attempt: Attempt) -> Notice | None:
+        return None
 
-    def on_ending(self, ending: Ending) -> Ending:
-        """The last word on why an attempt ended, before the move is chosen."""
-        return ending
+    def job_record(self, patience: float) -> JobRecord:
+        """Waits that many seconds for Slurm at most."""
+        return JobRecord()
+
+    def down_node(self, nodes: Sequence[str]) -> str | None:
+        return None
+
+    def take_charge_of(self, attempt: Attempt) -> None:
+        """Called once an attempt is on record."""
+
+    def secure_return(self) -> None:
+        """Called once the ranks have been asked to stop, since the allocation may end before they have."""
 
     def leave(self, move: Move) -> None:
-        """Called once the ranks are gone for good."""
+        """Called once the ranks are gone for good, unless the run has passed to another."""

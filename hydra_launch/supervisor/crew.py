@@ -4,32 +4,41 @@ import queue
 import time
 from collections.abc import Callable, Iterator
 
-from hydra_launch.runs.attempt import Cause, Ending
-from hydra_launch.training.supervisor_channel import Message
+from hydra_launch.protocol import Cleared, FromRank, Hello, Lost, Order, Report, Signalled, StacksDumped
+from hydra_launch.supervisor.connections import parent_of
 
 
 class Crew:
-    def __init__(
-        self, count: int, ranks_each: int, reports: "queue.SimpleQueue[Message]", order: Callable[[Message], None]
-    ) -> None:
-        self.count, self.ranks_each, self.order, self._reports = count, ranks_each, order, reports
-        self.nodes: dict[int, str] = {}
-        self.lost: list[int] = []
-        self.signals: list[int] = []  # not yet acted on
+    def __init__(self, count: int, reports: "queue.SimpleQueue[Report]", order: Callable[[Order], None]) -> None:
+        self.count, self.order, self._reports = count, order, reports
+        self.nodes: dict[int, str] = {}  # of those that have said hello
+        self.lost: list[int] = []  # in the order in which they went
+        self.signals: list[Signalled] = []  # not yet acted on
 
-    def listen(self, timeout: float) -> Message:
-        """The next report, or a `tick` if none comes."""
+    @property
+    def node_names(self) -> list[str]:
+        """Each once, the leader's first."""
+        return list(dict.fromkeys(self.nodes[index] for index in sorted(self.nodes)))
+
+    @property
+    def absent(self) -> list[int]:
+        return [index for index in range(self.count) if index not in self.nodes]
+
+    def listen(self, timeout: float) -> Report | None:
+        """The next report, if one comes in time."""
         try:
             report = self._reports.get(timeout=max(timeout, 0))
         except queue.Empty:
-            return {"kind": "tick"}
-        match report["kind"]:
-            case "hello":
-                self.nodes[report["index"]] = report["node"]
-            case "lost":
-                self.lost.append(report["index"])
-            case "signal":
-                self.signals.append(report["number"])
+            return None
+        match report:
+            case Hello(supervisor, node):
+                self.nodes[supervisor] = node
+            case Lost(supervisor):
+                self.lost.append(supervisor)
+            case Signalled():
+                self.signals.append(report)
+            case FromRank(report=Signalled() as signalled):
+                self.signals.append(signalled)
         return report
 
     def gather(self, timeout: float) -> None:
@@ -39,32 +48,25 @@ class Crew:
             if self.signals:  # those on their way should hear the outcome, but nobody waits long now
                 deadline = min(deadline, time.monotonic() + 5)
 
-    def ask(self, order: str, answer: str, timeout: float) -> Iterator[Message]:
+    def ask(self, order: Order, answer: type[Cleared | StacksDumped], timeout: float) -> Iterator[Report]:
         """Gives an order and yields all reports until each supervisor has answered. One that does not is lost."""
-        self.order({"kind": order})
-        waiting, deadline = set(self.nodes), time.monotonic() + timeout
-        while waiting.difference(self.lost) if self.lost else waiting:
-            if time.monotonic() > deadline:
-                self.lost += waiting
-                return
+        self.order(order)
+        waiting = {index for index in self.nodes if self._is_within_reach(index)}
+        deadline = time.monotonic() + timeout
+        while waiting:
             report = self.listen(deadline - time.monotonic())
-            if report["kind"] == answer:
-                waiting.discard(report["index"])
-            yield report
+            if isinstance(report, answer):
+                waiting.discard(report.supervisor)
+            elif isinstance(report, Lost):
+                waiting = set(filter(self._is_within_reach, waiting))
+            if report:
+                yield report
+            if waiting and time.monotonic() > deadline:
+                self.lost += sorted(waiting)
+                return
 
-    def node_of(self, rank: int) -> str | None:
-        return self.nodes.get(rank // self.ranks_each)
-
-    def casualty(self) -> Ending | None:
-        if self.lost:
-            index = self.lost[0]
-            return Ending(
-                Cause.NODE_LOST, "its supervisor stopped answering", index * self.ranks_each, self.nodes.get(index)
-            )
-        if len(self.nodes) < self.count:
-            missing = [rank for rank in range(self.count * self.ranks_each) if not self.node_of(rank)]
-            return Ending(Cause.NODE_LOST, f"{name_ranks(missing)} never arrived", missing[0])
-        return None
+    def _is_within_reach(self, index: int) -> bool:
+        return index == 0 or (index not in self.lost and self._is_within_reach(parent_of(index)))
 
 
 def name_ranks(numbers: list[int]) -> str:

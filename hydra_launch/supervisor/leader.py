@@ -1,127 +1,137 @@
-"""The supervisor of rank 0 leads: it starts each attempt, records its ending, and makes the next move."""
+"""The first supervisor leads: it starts each attempt, has its ending judged, and makes the next move."""
 
 import contextlib
-import dataclasses
-import queue
 import time
 import uuid
 from collections.abc import Callable
 from pathlib import Path
 
 from hydra_launch.config.settings import Settings
+from hydra_launch.protocol import Membership, Rendezvous, Start
 from hydra_launch.runs.attempt import Attempt, Cause, Ending, Move
-from hydra_launch.runs.files import write_json
+from hydra_launch.runs.lease import Lease, Superseded, revoke
 from hydra_launch.supervisor import policy
 from hydra_launch.supervisor.allocation import Allocation
+from hydra_launch.supervisor.conclusion import conclude
 from hydra_launch.supervisor.connections import Member, listen
 from hydra_launch.supervisor.crew import Crew
+from hydra_launch.supervisor.judge import JobRecord, judge, judge_abandoned
 from hydra_launch.supervisor.watch import Watch
-from hydra_launch.training.supervisor_channel import Message
 
-_MOVES = {
-    Move.FINISH: "Done.",
-    Move.STOP: "Stopped.",
-    Move.RESTART: "Restarting in place.",
-    Move.REQUEUE: "Requeueing.",
-    Move.FAIL: "Giving up: {reason}.",
-}
+# Seconds to wait for Slurm's account of an ending. Whether it answers at all tells which side of a cut is the bad one.
+_PATIENCE, _PATIENCE_AFTER_A_LOSS = 10, 30
 
 
 class Leader:
     def __init__(
         self,
         settings: Settings,
-        place: Member,
-        site: Allocation,
-        reports: "queue.SimpleQueue[Message]",
-        order: Callable[[Message], None],
+        member: Member,
+        allocation: Allocation,
+        crew: Crew,
         local_step: Callable[[], int | None],
     ) -> None:
-        self._settings, self._place, self._site, self._local_step = settings, place, site, local_step
-        self._history, self._run = site.history, site.history.run
-        self._crew = Crew(place.count, len(place.ranks), reports, order)
+        self._settings, self._member, self._allocation = settings, member, allocation
+        self._crew, self._local_step = crew, local_step
+        self._history, self._run = allocation.history, allocation.history.run
+        self._latest: int | None = None  # the number of our own latest attempt
 
-    def lead(self) -> Move:
-        """Runs attempts until a move takes the run out of these supervisors' hands."""
+    def lead(self) -> Move | None:
+        """Runs attempts until a move takes the run out of these supervisors' hands. None if another has taken it."""
         self._crew.gather(self._settings.start_timeout)
-        began, pause = self._site.began, 0.0
-        while attempt := self._begin(began):
-            watch = Watch(attempt, self._settings, self._site, self._crew, self._local_step, self._publish)
-            try:
-                ending = watch.run(self._rendezvous, pause)
-            except OSError as error:
-                ending = Ending(Cause.EXCEPTION, f"the supervisor met {error}", node=self._place.node)
-            move = self._end(attempt, self._site.on_ending(ending))
-            if move is not Move.RESTART:
+        move, began, pause = Move.RESTART, self._allocation.began, 0.0
+        while move is Move.RESTART:
+            membership = self._membership()
+            attempt = self._claim(began, membership)
+            if attempt is None:
+                outcome = self._history.outcome
+                move = outcome.move if outcome and outcome.move else Move.STOP
                 break
-            began, pause = attempt.seen, policy.pause_before_restart(self._history.recent)
-        else:
-            outcome = self._history.outcome
-            move = (outcome and outcome.move) or Move.STOP
-        self._site.leave(move)
+            ending = self._carry_out(attempt, membership, pause)
+            if not self._conclude(attempt, ending):
+                return None
+            assert attempt.move
+            move, began, pause = attempt.move, attempt.seen, policy.pause_before_restart(self._history.recent)
+        self._allocation.leave(move)
         return move
 
-    def _begin(self, began: float) -> Attempt | None:
-        history = self._history
+    def _membership(self) -> Membership:
+        ranks_each = self._settings.world_size // self._crew.count
+        return Membership([ranks_each] * self._crew.count, self._settings.num_machines)
+
+    def _claim(self, began: float, membership: Membership) -> Attempt | None:
+        """Puts a new attempt on record, unless the run is over or is another's."""
+        history, allocation = self._history, self._allocation
         while True:
             history.refresh()
-            if history.outcome or not self._site.admits():
+            overtaken = self._latest is not None and len(history.attempts) > self._latest
+            if overtaken or history.outcome or history.cancelled or not allocation.is_ours():
                 return None
-            if history.attempts and (last := history.attempts[-1]).move is None:
-                self._end(last, last.ending or self._site.lost_ending(last), ours=False)
+            looked_at = history.count
+            if allocation.is_held_by_another():
+                return None
+            if history.count != looked_at:  # finding that out may have taken a while
                 continue
-            nodes = list(dict.fromkeys(self._crew.nodes[index] for index in sorted(self._crew.nodes)))
+            if abandoned := history.open_attempt:
+                ending = judge_abandoned(abandoned, JobRecord(down_node=allocation.down_node(abandoned.nodes)))
+                conclude(history, abandoned, ending, self._settings, allocation.can_requeue)
+                continue
             attempt = Attempt(
-                len(history.attempts) + 1, self._site.job_id, nodes, self._settings.world_size, began, time.time()
+                number=len(history.attempts) + 1,
+                job_id=allocation.job_id,
+                nodes=self._crew.node_names,
+                ranks=membership.world_size,
+                began=began,
+                seen=time.time(),
+                uses_run=any(earlier.uses_run for earlier in history.with_this_code),
             )
             if history.claim("started", attempt=attempt.to_json()):
-                self._site.on_start()
+                self._latest = attempt.number
                 return attempt
 
-    def _rendezvous(self, attempt: Attempt) -> Message:
-        """A fresh one for each attempt, so that nothing stale can be joined."""
-        profile, host = self._settings.profile, self._place.host
-        listener = listen(host, (profile and profile.master_port) or 0)
-        port = listener.getsockname()[1]
-        url = "env://"
+    def _carry_out(self, attempt: Attempt, membership: Membership, pause: float) -> Ending:
+        """However this is left, nothing of the attempt runs on."""
+        lease, allocation = Lease(self._run, attempt.number), self._allocation
+        watch = Watch(attempt, membership, lease, self._settings, allocation, self._crew, self._local_step)
+        evidence = watch.evidence
+        try:
+            allocation.take_charge_of(attempt)
+            lease.take(self._history)
+            if watch.may_start_after(pause):
+                self._crew.order(self._order_to_start(attempt, membership))
+                watch.follow()
+        except (OSError, Superseded) as error:
+            watch.blame_supervisor(error)
+        finally:
+            watch.tear_down()
+            with contextlib.suppress(OSError):  # the next attempt revokes it too
+                revoke(self._run, attempt.number)
+        went_wrong = any(fault.ending.cause is Cause.SUPERVISOR_ERROR for fault in evidence.faults)
+        attempt.cleared = not (went_wrong or evidence.losses)
+
+        patience = min(_PATIENCE_AFTER_A_LOSS if evidence.losses else _PATIENCE, max(watch.seconds_left, 1))
+        record = JobRecord() if evidence.speaks_for_itself else allocation.job_record(patience)
+        earlier = self._history.attempts[self._history.before_change : attempt.number - 1]
+        return judge(evidence, record, earlier)
+
+    def _conclude(self, attempt: Attempt, ending: Ending) -> bool:
+        """False if the attempt was given up for lost meanwhile, so that the next move is not ours to make."""
+        attempt.seen = time.time()
+        try:
+            return conclude(self._history, attempt, ending, self._settings, self._allocation.can_requeue)
+        except OSError as error:
+            print(f"cannot record the ending ({ending}): {error}", flush=True)
+            if attempt.move is Move.RESTART:
+                raise
+            return True  # a full disk must not stand between a job and its requeue
+
+    def _order_to_start(self, attempt: Attempt, membership: Membership) -> Start:
+        """With a fresh rendezvous, so that nothing stale can be joined."""
+        profile, host, url = self._settings.profile, self._member.host, "env://"
         if profile and profile.file_rendezvous:
             folder = Path(self._run.record.cwd, Path(profile.share_root or self._run.rendezvous).expanduser())
             folder.mkdir(parents=True, exist_ok=True)
             url = f"file://{folder / uuid.uuid4().hex}"
-        meeting = {"host": host, "port": port, "listener": listener.detach(), "dist_url": url}
-        return meeting | {
-            "kind": "start",
-            "run": str(self._run.path),
-            "attempt": attempt.number,
-            "job_id": attempt.job_id,
-        }
-
-    def _end(self, attempt: Attempt, ending: Ending, ours: bool = True) -> Move:
-        attempt.ending = ending
-        if ours:
-            attempt.seen = time.time()
-        if attempt.number <= self._history.earlier:  # the user has launched the run again since
-            attempt.move = Move.STOP
-        else:
-            attempts = [*self._history.recent[:-1], attempt]
-            attempt.move, attempt.reason = policy.next_move(attempts, self._settings, self._site.can_requeue)
-        at = "" if attempt.step is None else f" at step {attempt.step}"
-        next_up = _MOVES[attempt.move].format(reason=attempt.reason) if ours or attempt.reason else ""
-        # A full disk must not stand between a job and its requeue.
-        try:
-            self._say(f"Attempt {attempt.number} ended{at}: {ending}. {next_up}")
-            self._history.record("ended", attempt=attempt.to_json())
-        except OSError as error:
-            print(f"cannot record the ending ({ending}): {error}", flush=True)
-            if attempt.move is Move.RESTART or not ours:
-                raise
-        return attempt.move
-
-    def _publish(self, attempt: Attempt) -> None:
-        with contextlib.suppress(OSError):
-            write_json(self._run.progress, dataclasses.replace(attempt, result=None).to_json())
-
-    def _say(self, text: str) -> None:
-        self._run.launcher_log.parent.mkdir(exist_ok=True)
-        with self._run.launcher_log.open("a", encoding="utf-8") as log:
-            log.write(f"[{time.strftime('%F %T')}] {text.strip()}\n")
+        listener = listen(host, (profile and profile.master_port) or 0)
+        rendezvous = Rendezvous(host, listener.getsockname()[1], url)
+        return Start(str(self._run.path), attempt.number, attempt.job_id, membership, rendezvous, listener.detach())

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
-from hydra_launch.config.settings import Settings
+from hydra_launch.config.settings import DEFAULT_RESTARTS, Settings
 from hydra_launch.runs.attempt import INTERRUPTIONS, NODE_FAULTS, RANK_FAULTS, Attempt, Cause, Move
+from hydra_launch.supervisor.judge import ran_well
 
+_START = 120  # seconds, within which code that shows no steps is taken to have trained nothing
 _SAME_FAILURES = 3
 _IDLE_REQUEUES = 3
 _BLIND_REQUEUES = 20  # for code that does not use Run, whose progress cannot be seen
@@ -42,19 +44,34 @@ def next_move(attempts: Sequence[Attempt], settings: Settings, can_requeue: bool
             return Move.FAIL, f"nodes failed {spent} times with no new checkpoint (launch.max_requeues={limit})"
         return Move.REQUEUE, ""
 
-    if not settings.max_restarts:
+    limit = _default_restarts(attempts, settings) if settings.max_restarts is None else settings.max_restarts
+    if not limit:
         return Move.FAIL, "it is not run again unless launch.max_restarts is above 0"
-    if (spent := _count(fruitless, RANK_FAULTS)) > settings.max_restarts:
-        return Move.FAIL, f"{spent} failures with no new checkpoint (launch.max_restarts={settings.max_restarts})"
+    if (spent := _count(fruitless, RANK_FAULTS)) > limit:
+        return Move.FAIL, f"{spent} failures with no new checkpoint (launch.max_restarts={limit})"
     repeats = [a for a in fruitless if a.ending and (a.ending.message, a.step) == (last.ending.message, last.step)]
     if cause is Cause.EXCEPTION and len(repeats) >= _SAME_FAILURES:
         return Move.FAIL, f"the same failure came {len(repeats)} times with no progress"
     return Move.RESTART, ""
 
 
+def _default_restarts(attempts: Sequence[Attempt], settings: Settings) -> int:
+    """None where the code might train from step 0 again, only to meet the same bug."""
+    *earlier, last = attempts
+    assert last.ending
+    failed_to_start = last.training_at is None and last.seen - last.began < _START
+    if failed_to_start and any(map(ran_well, earlier)):
+        return DEFAULT_RESTARTS  # it has started before, so this may pass
+    if settings.is_script and last.arrived:
+        return 0
+    by_its_own_doing = last.ending.cause in (Cause.EXCEPTION, Cause.OUT_OF_MEMORY)
+    return 0 if last.ran_blind and by_its_own_doing else DEFAULT_RESTARTS
+
+
 def pause_before_restart(attempts: Sequence[Attempt]) -> float:
     """None at first. An exception that comes back, say from a file server, is given time to pass."""
-    return min(30, 3 * max(0, _count(_since_progress(attempts), [Cause.EXCEPTION]) - 1) ** 2)
+    exceptions = _count(_since_progress(attempts), [Cause.EXCEPTION, Cause.SUPERVISOR_ERROR])
+    return min(30, 3 * max(0, exceptions - 1) ** 2)
 
 
 def _since_progress(attempts: Sequence[Attempt]) -> Sequence[Attempt]:

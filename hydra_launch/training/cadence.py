@@ -2,10 +2,11 @@
 
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from hydra_launch.config.settings import Interval
+from hydra_launch.protocol import Page
 from hydra_launch.pytorch.peers import Peers
-from hydra_launch.training.supervisor_channel import Page
 
 _VOTE_EVERY = 0.25  # seconds
 _LONGEST_STRIDE = 32  # steps between votes
@@ -15,6 +16,14 @@ _SHORTEST_INTERVAL = 5.0
 def auto_interval(stall: float, write: float) -> float:
     """Saves take at most 1% of the training's time, and a tenth of the disk's."""
     return max(_SHORTEST_INTERVAL, 100 * stall, 10 * write)
+
+
+class Ballot(NamedTuple):
+    """The most that one rank agrees to. The outcome of a vote is the least of each over the ranks."""
+
+    go_on: int  # 0 once it has been asked to stop
+    save: int  # 1 if a timed save is due by its clock, and its last one is written
+    stride: int  # steps until the next vote
 
 
 class Cadence:
@@ -42,7 +51,7 @@ class Cadence:
         return self.due or self.stopping
 
     def saved(self) -> None:
-        self._count(self._pending)  # cast before this save, so all of it holds but that one is due
+        self._count_pending_vote()  # cast before this save, so all of it holds but that one is due
         self.due, self._saved_at = False, time.monotonic()
 
     def _vote(self) -> None:
@@ -51,18 +60,22 @@ class Cadence:
         self.longest_gap = max(self.longest_gap, gap)
         step_time = gap / max(self._stride, 1)
         stride = min(int(_VOTE_EVERY / max(step_time, 1e-9)), 2 * self._stride + 1, _LONGEST_STRIDE)
-        self._count(self._pending)
-        pace = self._pace()
-        interval = self._every.seconds if self._every.seconds is not None else pace
-        overdue = not self._every.steps and interval is not None and now - self._saved_at >= interval
-        self._pending = self._peers.start_vote(self._page.must_stop, not overdue, pace is None, -stride)
+        self._count_pending_vote()
+        ballot = Ballot(go_on=not self._page.must_stop, save=self._is_time_to_save(now), stride=stride)
+        self._pending = self._peers.start_minimum(*ballot)
         if not self._stride or self._peers.world_size == 1:
-            self._count(self._pending)
+            self._count_pending_vote()
         self._countdown = self._stride if self._peers.world_size > 1 else 0
 
-    def _count(self, result: Callable[[], list[int]] | None) -> None:
-        if result:
-            stop, too_soon, busy, stride = result()
-            self.stopping |= bool(stop)
-            self.due |= not (too_soon or busy)
-            self._pending, self._stride = None, -stride
+    def _is_time_to_save(self, now: float) -> bool:
+        pace = self._pace()
+        if self._every.steps or pace is None:
+            return False
+        return now - self._saved_at >= (pace if self._every.seconds is None else self._every.seconds)
+
+    def _count_pending_vote(self) -> None:
+        if self._pending:
+            agreed = Ballot(*self._pending())
+            self.stopping |= not agreed.go_on
+            self.due |= bool(agreed.save)
+            self._pending, self._stride = None, agreed.stride

@@ -10,8 +10,8 @@ from omegaconf import DictConfig, OmegaConf
 from hydra_launch.config import keys
 from hydra_launch.config.names import folder_name
 from hydra_launch.config.settings import Settings, read_settings
+from hydra_launch.protocol import RUN_DIR_VARIABLE
 from hydra_launch.runs.folder import OUTPUTS, RunFolder
-from hydra_launch.training.supervisor_channel import RUN_DIR
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def current() -> Context:
     if of_entry:
         return of_entry
     command = folder_name([" ".join([Path(sys.argv[0]).stem, *sys.argv[1:]])])
-    folder = RunFolder(Path(os.environ.get(RUN_DIR) or OUTPUTS / command).absolute())
+    folder = RunFolder(Path(os.environ.get(RUN_DIR_VARIABLE) or OUTPUTS / command).absolute())
     config = folder.load_config() if folder.exists() else OmegaConf.create(keys.TOP)
     return Context.of(folder, config, read_settings(config))
 

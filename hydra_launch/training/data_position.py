@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from hydra_launch.pytorch import rng
+from hydra_launch.pytorch import private, rng
 from hydra_launch.training.loader import Loader
 
 
@@ -26,7 +26,11 @@ class DataPosition:
     def open(self, offset: int, saved: dict[str, Any] | None) -> tuple[Iterator[Any], int]:
         """An iterator, and how many of its items must be passed over to reach `offset`."""
         self._start = saved if saved and "global" in saved else rng.capture(self._device, self._generators)
-        if isinstance(self.source, DataLoader) and self.source.persistent_workers and self.source._iterator is None:
+        if (
+            isinstance(self.source, DataLoader)
+            and self.source.persistent_workers
+            and not private.has_started_workers(self.source)
+        ):
             iter(self.source)  # the pass that starts the workers draws one more random number than the others
         rng.rewind(self._start, self._device, self._generators)
         return iter(self.source), offset

@@ -1,17 +1,21 @@
 """The position in the user's loops, and what happens between two steps: saving, stopping and resuming."""
 
 from collections.abc import Callable, Iterable, Iterator
+from enum import Enum, auto
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
+from hydra_launch.checkpoint.manifest import ResumePoint
 from hydra_launch.checkpoint.writer import PendingSave
 from hydra_launch.config.settings import Settings
 from hydra_launch.errors import UsageError
+from hydra_launch.protocol import Progress
 from hydra_launch.pytorch import rng
 from hydra_launch.training import stopping
 from hydra_launch.training.cadence import Cadence, auto_interval
+from hydra_launch.training.cursor import LoopId, Position, RandomState
 from hydra_launch.training.data_position import DataPosition, position_in
 from hydra_launch.training.metrics import Metrics
 from hydra_launch.training.supervisor_channel import channel
@@ -20,62 +24,71 @@ from hydra_launch.training.tracked_state import TrackedState
 _END = object()
 
 
-class LoopId(NamedTuple):
-    """Which `run.steps` loop. Places are passed in order, so a resume skips those before its own."""
+class Exit(Enum):
+    """How the outermost loop was left."""
 
-    phase: int = 0  # rises at the start and the end of each `run.epochs`
-    epoch: int = 0
-    loop: int = 0  # how many have begun in this epoch
+    EPOCHS_RAN_OUT = auto()
+    STEPS_RAN_OUT = auto()
+    BREAK = auto()  # or a return, or an exception
+    BREAK_WHEN_TOLD = auto()  # the same, once a notice to stop had come
 
 
 class Loop:
     def __init__(
         self, tracked: TrackedState, metrics: Metrics, settings: Settings, seed: int, device: torch.device
     ) -> None:
-        self._tracked, self._metrics, self._settings, self._seed, self._device = (
-            tracked,
-            metrics,
-            settings,
-            seed,
-            device,
-        )
+        self._tracked, self._resumption, self._metrics = tracked, tracked.resumption, metrics
+        self._settings, self._seed, self._device = settings, seed, device
         self._page = channel().page
-        self._target = tracked.cursor  # where the checkpoint was taken, until we are there
-        self._resharded = bool(tracked.resumed and tracked.resumed.resharded)
-        self.step = self._saved_step = tracked.resumed.step if tracked.resumed else 0
+        checkpoint = self._resumption.checkpoint
+        self._resharded = bool(checkpoint and checkpoint.resharded)
+        self.step = self._saved_step = checkpoint.step if checkpoint else 0
         self.place, self.offset = LoopId(), 0
         self.after_step: Callable[[Any], None] | None = None
         self.cadence = Cadence(settings.checkpoint_every, tracked.peers, self._page, self._pace)
         self.total_steps: int | None = None
-        self.ran_out = False  # whether the last loop ended by itself
+        self._exit: Exit | None = None  # None within a loop, and before the first
         self._epochs: int | None = None
         self._stepping = False
-        self._end: dict[str, Any] | None = None  # where a longer run would go on
-        self._draws: dict[tuple[int, ...], dict[str, Any]] = {}
+        self._end: Position | None = None  # where a longer run would go on
+        self._draws: dict[tuple[int, ...], RandomState] = {}
+
+    @property
+    def ran_out(self) -> bool:
+        return self._exit in (Exit.EPOCHS_RAN_OUT, Exit.STEPS_RAN_OUT)
+
+    @property
+    def is_through(self) -> bool:
+        """Whether the training has ended for reasons of its own, whatever notice has come."""
+        if self._exit is Exit.EPOCHS_RAN_OUT:
+            return True
+        # Epochs that we do not count may have been cut short by a handler that we do not know.
+        return self._exit in (Exit.STEPS_RAN_OUT, Exit.BREAK) and not stopping.code_hears_signals()
 
     def moment(self) -> tuple[int, ...]:
         return (self._seed, *self.place, self.offset)
 
     def epochs(self, count: int) -> Iterator[int]:
         phase, first = self.place.phase + 1, 0
-        if self._target:
-            target = LoopId(*self._target["place"])
-            first = target.epoch if target.phase == phase else count
-            if target.phase == phase and count < (begun := target.epoch + bool(target.loop)):
-                raise UsageError(f"run.epochs({count}) is a total, and the run has reached epoch {begun} already.")
-            if target.phase == phase and not target.loop:
-                self._arrive()
+        if target := self._resumption.target:
+            first = count  # unless the checkpoint was taken in these epochs, they are all done
+            if target.place.phase == phase:
+                first, begun = target.place.epoch, target.place.epoch + bool(target.place.loop)
+                if count < begun:
+                    raise UsageError(f"run.epochs({count}) is a total, and the run has reached epoch {begun} already.")
+                if not target.place.loop:
+                    self._arrive(target)
         self._epochs = count
         try:
             for epoch in range(first, count):
-                self.place, self.offset, self.ran_out = LoopId(phase, epoch), 0, False
+                self.place, self.offset, self._exit = LoopId(phase, epoch), 0, None
                 self._hand_back()
                 yield epoch
-            if not self._target:
-                self.place, self.offset, self.ran_out = LoopId(phase, max(first, count)), 0, True
-                self._end = self._cursor(None)
+            if not self._resumption.is_catching_up:
+                self.place, self.offset, self._exit = LoopId(phase, max(first, count)), 0, Exit.EPOCHS_RAN_OUT
+                self._end = self._position(None)
         except GeneratorExit:
-            self._tracked.peers.sign(f"left-{self.step}")
+            self._note_break()
             raise
         finally:
             self.place, self.offset, self._epochs = LoopId(phase + 1), 0, None
@@ -85,15 +98,16 @@ class Loop:
         if self._stepping:
             raise UsageError("run.steps cannot be nested. Loop over an evaluation's loader directly.")
         self.place, self.offset = self.place._replace(loop=self.place.loop + 1), 0
-        if self._target and self.place < LoopId(*self._target["place"]):
+        target = self._resumption.target
+        if target and self.place < target.place:
             return self._hand_back()
-        if self._target and self.place > LoopId(*self._target["place"]):
+        if target and self.place > target.place:
             raise UsageError("the program passed the place where its checkpoint was taken. Have its loops changed?")
-        feed = position_in(source, rng.derive(self.moment()), self._tracked.generators, self._device)
-        iterator = self._open(feed)
-        self._stepping, self.ran_out = True, False
+        data = position_in(source, rng.derive(self.moment()), self._tracked.generators, self._device)
+        iterator = self._open(data)
+        self._stepping, self._exit = True, None
         try:
-            while (batch := self._next(feed, iterator)) is not _END:
+            while (batch := self._next(data, iterator)) is not _END:
                 self._tracked.accumulation.begin_step()
                 self.step += 1
                 self.offset += 1
@@ -101,13 +115,13 @@ class Loop:
                 self._page.step = self.step
                 if self.after_step:
                     self.after_step(batch)
-            self.ran_out = self._epochs is None
+            self._exit = Exit.STEPS_RAN_OUT if self._epochs is None else None
         except GeneratorExit:
-            self._tracked.peers.sign(f"left-{self.step}")
+            self._note_break()
             raise
         finally:
             self._stepping = False
-            self._end = self._cursor(feed)
+            self._end = self._position(data)
             self._hand_back()
 
     def _hand_back(self) -> None:
@@ -116,8 +130,9 @@ class Loop:
         So checkpoints keep the random state of two moments: the epoch's start, and the end of its last loop.
         """
         place, generators = tuple(self.place), self._tracked.generators
-        if self._target and place in self._target["draws"]:
-            rng.rewind(self._target["draws"][place], self._device, generators)
+        target = self._resumption.target
+        if target and place in target.draws:
+            rng.rewind(target.draws[place], self._device, generators)
         first = {key: state for key, state in self._draws.items() if key == tuple(self.place._replace(loop=0))}
         self._draws = first | {place: rng.capture(self._device, generators)}
 
@@ -126,38 +141,41 @@ class Loop:
         nothing_to_save = self.step == self._saved_step
         return self.ran_out or nothing_to_save or self._tracked.peers.all_sign(f"left-{self.step}", seconds=5)
 
-    def _open(self, feed: DataPosition) -> Iterator[Any]:
-        offset, saved = (self._target["offset"], self._target["feed"]) if self._target else (0, None)
+    def _open(self, data: DataPosition) -> Iterator[Any]:
+        target = self._resumption.target
+        offset, saved = (target.offset, target.data) if target else (0, None)
         if saved and self._resharded:
             saved = {key: value for key, value in saved.items() if key != "loader"}
-        iterator, behind = feed.open(offset, saved)
+        iterator, behind = data.open(offset, saved)
         self.offset = offset - behind
         for _ in islice(iterator, behind):
             self.offset += 1
         self.offset = offset
-        if self._target:
-            self._arrive()
-        if feed.length is not None:
+        if target:
+            self._arrive(target)
+        if data.length is not None:
             later_epochs = self._epochs - self.place.epoch - 1 if self._epochs else 0
-            self.total_steps = self.step - offset + feed.length * (1 + later_epochs)
+            self.total_steps = self.step - offset + data.length * (1 + later_epochs)
         if self._page.step is None:
-            self._tracked.check_seed()
+            self._tracked.check_initial_weights()
             stopping.begin_training(self.step, self._tracked.peers.rank)
         return iterator
 
-    def _arrive(self) -> None:
-        assert self._target
+    def _arrive(self, target: Position) -> None:
         self._tracked.arrive()
         if self._resharded:
             rng.seed(rng.derive(self._seed, self.step), self._tracked.peers.rank)
         else:
-            rng.set_state(self._target["rng"], self._device)
-        self._target = None
+            rng.set_state(target.rng, self._device)
 
-    def _next(self, feed: DataPosition, iterator: Iterator[Any]) -> Any:
+    def _note_break(self) -> None:
+        self._exit = Exit.BREAK_WHEN_TOLD if stopping.was_told() else Exit.BREAK
+        self._tracked.peers.sign(f"left-{self.step}")
+
+    def _next(self, data: DataPosition, iterator: Iterator[Any]) -> Any:
         """The next batch, after a save if one is due. There is none before a loop's end, so a resumed loop runs."""
         self._page.step = self.step  # which counts a step that the user left by `break`
-        if self.offset == feed.length or not self.cadence.wants_save(self.step):
+        if self.offset == data.length or not self.cadence.wants_save(self.step):
             return next(iterator, _END)
         tracked, urgent = self._tracked, self.cadence.stopping
         if self.step == self._saved_step:
@@ -166,8 +184,8 @@ class Loop:
         if tracked.peers.any(tracked.accumulation.is_under_way()):
             return next(iterator, _END)
         # Fetching may draw random numbers, so the state is taken first, even where only a fetch can tell the end.
-        certain = feed.length is not None
-        pending = tracked.take(self._cursor(feed), copy=not (urgent and certain))
+        certain = data.length is not None
+        pending = tracked.take(self._position(data), copy=not (urgent and certain))
         batch = None if certain else next(iterator, _END)
         if batch is _END:
             return _END
@@ -184,11 +202,15 @@ class Loop:
         self._tracked.writer.wait()
 
     def _write(self, pending: PendingSave, urgent: bool, final: bool = False) -> None:
-        sync_metrics = self._metrics.mark() if self._metrics.is_open else int
-        # The run is not over until that is recorded, so the checkpoint before the final one must stay.
-        keep = max(self._settings.keep_checkpoints, 2 * final)
-        facts = {"final": final, "ran_out": self.ran_out}
-        self._tracked.write(pending, self.step, lambda: facts | {"metrics_bytes": sync_metrics()}, keep, urgent)
+        ran_out, mark = self.ran_out, self._metrics.mark() if self._metrics.is_open else None
+
+        def purpose() -> ResumePoint:
+            return ResumePoint(final, ran_out, metrics_bytes=self._metrics.sync_up_to(mark) if mark else 0)
+
+        keep = self._settings.keep_checkpoints
+        if final:  # the run is not over until that is recorded, so the checkpoint before this one must stay
+            keep = max(keep, 2)
+        self._tracked.write(pending, self.step, purpose, keep, urgent)
         self._saved_step = self.step
         self.cadence.saved()
 
@@ -200,18 +222,12 @@ class Loop:
     def report(self) -> None:
         if self._tracked.peers.rank == 0:
             writer = self._tracked.writer
-            fields = {
-                "metrics": self._metrics.latest,
-                "total_steps": self.total_steps,
-                "save_seconds": writer.total_stall,
-                "stop_seconds": 2 * (self.cadence.longest_gap + writer.stall + writer.write_time),
-            }
-            channel().send("progress", fields=fields)
+            stop_seconds = 2 * (self.cadence.longest_gap + writer.stall + writer.write_time)
+            channel().send(Progress(self._metrics.latest, self.total_steps, writer.total_stall, stop_seconds))
 
-    def _cursor(self, feed: DataPosition | None) -> dict[str, Any]:
-        state = feed.state(self.offset) if feed else None
-        position = {"place": list(self.place), "offset": self.offset, "feed": state}
-        return position | {"rng": rng.get_state(self._device), "draws": self._draws}
+    def _position(self, data: DataPosition | None) -> Position:
+        state = data.state(self.offset) if data else None
+        return Position(self.place, self.offset, state, rng.get_state(self._device), self._draws)
 
     def _pace(self) -> float | None:
         writer = self._tracked.writer

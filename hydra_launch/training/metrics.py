@@ -14,7 +14,7 @@ import torch
 
 from hydra_launch.errors import UsageError
 from hydra_launch.pytorch import devices
-from hydra_launch.runs.folder import RunFolder
+from hydra_launch.runs.lease import Lease
 from hydra_launch.training.tensorboard import EventFile
 
 
@@ -26,26 +26,34 @@ class _Row:
     copied: Any = None  # a CUDA event, after which the values have reached the host
 
 
+@dataclass
+class Mark:
+    """Stands among the rows where a checkpoint was taken."""
+
+    size: int = 0  # of the file up to here, known once the rows before it are rendered
+
+
 class Metrics:
-    def __init__(self, run: RunFolder) -> None:
-        self._run = run
+    def __init__(self) -> None:
         self.latest: dict[str, Any] = {}
         self._row: _Row | None = None
-        self._closed: deque[_Row] = deque()
-        self._floor = -1
+        self._closed: deque[_Row | Mark] = deque()
+        self._first_step = 0
         self._file: int | None = None
         self._size, self._unwritten = 0, bytearray()
         self._lock = threading.Lock()
 
-    def open(self, step: int | None, size: int, on_flush: Callable[[], None]) -> None:
-        """Continues after a checkpoint's `step`, dropping what an earlier attempt logged beyond it."""
-        self._floor = -1 if step is None else step
-        if self._row and self._row.step <= self._floor:
+    def open(
+        self, lease: Lease, after_step: int | None = None, size: int = 0, on_flush: Callable[[], None] | None = None
+    ) -> None:
+        """Continues after a checkpoint's step and `size`, dropping what an earlier attempt logged beyond it."""
+        self._lease, self._first_step = lease, 0 if after_step is None else after_step + 1
+        if self._row and self._row.step < self._first_step:
             self._row = None
-        self._file = os.open(self._run.metrics, os.O_WRONLY | os.O_CREAT, 0o666)
+        self._file = lease.open(lease.run.metrics)
         self._size = min(size, os.fstat(self._file).st_size)
         os.ftruncate(self._file, self._size)
-        self._events = EventFile(self._run.tensorboard, first_step=self._floor + 1)
+        self._events = EventFile(lease, self._first_step)
         threading.Thread(target=self._keep_flushing, args=[on_flush], daemon=True).start()
 
     @property
@@ -53,7 +61,7 @@ class Metrics:
         return self._file is not None
 
     def log(self, step: int, values: Mapping[str, Any]) -> None:
-        if step <= self._floor:  # code that runs again after a resume has logged this already
+        if step < self._first_step:  # code that runs again after a resume has logged this already
             return
         if "step" in values:
             raise UsageError("run.log adds `step` itself. Give yours another name.")
@@ -75,25 +83,29 @@ class Metrics:
             self._closed.append(self._row)
             self._row = None
 
-    def mark(self) -> Callable[[], int]:
-        """Ends the history that belongs to a checkpoint. What it returns syncs that much, and gives its size."""
+    def mark(self) -> Mark:
+        """Ends the history that belongs to a checkpoint."""
         self.end_row()
-        mark = _Row(-1, 0)
-        self._closed.append(mark)
+        self._closed.append(mark := Mark())
+        return mark
 
-        def sync() -> int:
-            assert self._file is not None
-            self.flush()
-            os.fsync(self._file)
-            return int(mark.values["size"])
-
-        return sync
+    def sync_up_to(self, mark: Mark) -> int:
+        """Returns the size of that much of the file."""
+        assert self._file is not None
+        self.flush()
+        os.fsync(self._file)
+        return mark.size
 
     def flush(self) -> None:
         with self._lock:
             assert self._file is not None
             for _ in range(len(self._closed)):
-                self._render(self._closed.popleft())
+                if isinstance(item := self._closed.popleft(), Mark):
+                    item.size = self._size + len(self._unwritten)
+                else:
+                    self._render(item)
+            if self._unwritten:
+                self._lease.confirm()
             # What a full disk refuses is kept for the next try.
             while self._unwritten:
                 written = os.pwrite(self._file, self._unwritten, self._size)
@@ -102,9 +114,6 @@ class Metrics:
             self._events.flush()
 
     def _render(self, row: _Row) -> None:
-        if row.step < 0:
-            row.values["size"] = self._size + len(self._unwritten)
-            return
         if row.copied:
             devices.wait_for(row.copied)
             row.values = {name: v.item() if isinstance(v, torch.Tensor) else v for name, v in row.values.items()}
@@ -112,12 +121,13 @@ class Metrics:
         self._events.add(row.step, row.time, row.values)
         self.latest = self.latest | row.values
 
-    def _keep_flushing(self, on_flush: Callable[[], None]) -> None:
+    def _keep_flushing(self, on_flush: Callable[[], None] | None) -> None:
         while True:
             time.sleep(1)
             with contextlib.suppress(OSError):  # the next save reports it
                 self.flush()
-                on_flush()
+                if on_flush:
+                    on_flush()
 
 
 def _number(name: str, value: Any) -> Any:

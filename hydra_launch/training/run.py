@@ -9,12 +9,15 @@ from typing import Any, Literal, TypeVar
 
 import torch.distributed as dist
 
+from hydra_launch.checkpoint.manifest import ResumePoint
 from hydra_launch.errors import UsageError
+from hydra_launch.protocol import LoopsEnded, UsesRun
 from hydra_launch.pytorch import devices
 from hydra_launch.training import context, tracing
 from hydra_launch.training.loader import Loader
 from hydra_launch.training.loop import Loop
 from hydra_launch.training.metrics import Metrics
+from hydra_launch.training.ownership import lease_on
 from hydra_launch.training.stopping import shield_children
 from hydra_launch.training.supervisor_channel import channel
 from hydra_launch.training.tracked_state import TrackedState
@@ -31,8 +34,9 @@ class Run:
         devices.join_process_group(self.device)
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
         self._context, self._settings = known, known.settings
-        self._metrics = Metrics(known.folder)
-        channel().send("progress", fields={"uses_run": True})
+        self._lease = lease_on(known.folder) if self.rank == 0 else None
+        self._metrics = Metrics()
+        channel().send(UsesRun())
 
     @property
     def step(self) -> int:
@@ -91,9 +95,9 @@ class Run:
 
     @cached_property
     def _tracked(self) -> TrackedState:
-        self.dir.mkdir(parents=True, exist_ok=True)
         return TrackedState(
             self._context.folder,
+            self._lease,
             self.rank,
             self.world_size,
             self.device,
@@ -105,33 +109,37 @@ class Run:
     def _loop(self) -> Loop:
         tracked = self._tracked
         loop = Loop(tracked, self._metrics, self._settings, self._context.seed, self.device)
-        if self._settings.eval_only and not (tracked.seed or tracked.resumed):
+        checkpoint, weights = tracked.resumption.checkpoint, tracked.initial_weights
+        if self._settings.eval_only and not (weights or checkpoint):
             raise UsageError("eval_only has no weights to evaluate. Give launch.init_from, or the output_dir of a run.")
-        if self._settings.eval_only and tracked.seed and tracked.seed.checkpoint:
-            loop.step = tracked.seed.checkpoint.step
-        if self.rank == 0 and tracked.resumed:
-            print(f"Resuming from step {tracked.resumed.step} ({tracked.resumed.path}).")
-            self._metrics.open(tracked.resumed.step, tracked.resumed.manifest["metrics_bytes"], loop.report)
-        elif self.rank == 0:
-            self._metrics.open(None, 0, loop.report)
+        if self._settings.eval_only and weights and weights.checkpoint:
+            loop.step = weights.checkpoint.step
+        if self._lease and checkpoint:
+            assert isinstance(checkpoint.manifest.purpose, ResumePoint)
+            print(f"Resuming from step {checkpoint.step} ({checkpoint.path}).")
+            self._metrics.open(self._lease, checkpoint.step, checkpoint.manifest.purpose.metrics_bytes, loop.report)
+        elif self._lease:
+            self._metrics.open(self._lease, on_flush=loop.report)
         tracing.attach(loop, tracked, self._context.folder, self.device)
         return loop
 
     def _nothing(self) -> Iterator[Any]:
         _ = self._loop
-        self._tracked.check_seed()
+        self._tracked.check_initial_weights()
         return iter(())
 
     def _finish(self) -> None:
         if self._has_begun:
             self._loop.finish()
-        if self.rank == 0:
+        if self._lease:
             if not self._metrics.is_open:
-                self._metrics.open(None, 0, lambda: None)
+                self._metrics.open(self._lease)
             self._metrics.end_row()
             self._metrics.flush()
         if self._has_begun:
             self._loop.report()
+            if self._loop.is_through:
+                channel().send(LoopsEnded())
 
 
 _run: Run | None = None

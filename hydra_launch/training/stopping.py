@@ -9,9 +9,11 @@ from functools import cache
 from multiprocessing.process import BaseProcess
 from types import FrameType
 
+from hydra_launch import protocol
+from hydra_launch.protocol import STOP_SIGNALS
 from hydra_launch.training.supervisor_channel import channel
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR2, signal.SIGINT)
+_received: list[int] = []
 
 
 class Stopped(SystemExit):
@@ -19,31 +21,38 @@ class Stopped(SystemExit):
 
 
 def stop() -> Stopped:
-    channel().send("stopped")
+    channel().send(protocol.Stopped())
     return Stopped(128 + (_received[0] if _received else signal.SIGTERM))
-
-
-_received: list[int] = []
 
 
 def begin_training(step: int, rank: int) -> None:
     """From here on a signal only asks to stop. The supervisor, if there is one, decides whether to."""
-
-    def note(number: int, frame: FrameType | None) -> None:
-        if channel().supervised:
-            channel().send("signal", number=number)
-        elif number == signal.SIGINT and number in _received:
-            raise KeyboardInterrupt
-        else:
-            channel().page.ask_to_stop()
-        _received.append(number)
-
     if threading.current_thread() is threading.main_thread():
         for number in STOP_SIGNALS:
-            signal.signal(number, note)
+            signal.signal(number, _note)
     channel().page.step = step
     if rank == 0:
-        channel().send("progress", fields={"uses_run": True, "training_at": time.time(), "first_step": step})
+        channel().send(protocol.TrainingBegan(step, time.time()))
+
+
+def was_told() -> bool:
+    """Whether a notice to stop may have reached this rank."""
+    return channel().page.must_stop or bool(_received)
+
+
+def code_hears_signals() -> bool:
+    """Whether the user's code has put handlers of its own in place of ours, and so may cut its training short."""
+    return any(signal.getsignal(number) is not _note for number in (signal.SIGTERM, signal.SIGUSR2))
+
+
+def _note(number: int, frame: FrameType | None) -> None:
+    if channel().supervised:
+        channel().send(protocol.Signalled(number))
+    elif number == signal.SIGINT and number in _received:
+        raise KeyboardInterrupt
+    else:
+        channel().page.ask_to_stop()
+    _received.append(number)
 
 
 @cache

@@ -1,46 +1,15 @@
-"""A rank's tie to its supervisor. Both ends use this module, so it needs no torch."""
+"""A rank's tie to its supervisor: a pipe for reports, and a page of shared memory. Needs no torch."""
 
-import json
-import mmap
+import contextlib
 import os
 import threading
 from functools import cache
-from typing import Any
 
-Message = dict[str, Any]
-
-VARIABLE = "HYDRA_LAUNCH_LINK"
-RUN_DIR = "HYDRA_LAUNCH_RUN_DIR"
-DRILL = "HYDRA_LAUNCH_DRILL"
-
-
-class Page:
-    """Memory shared by a rank and its supervisor. It costs a step nothing, and outlives a rank that is killed."""
-
-    SIZE = 16
-
-    def __init__(self, descriptor: int = -1) -> None:
-        self._cells = memoryview(mmap.mmap(descriptor, self.SIZE)).cast("q")
-
-    @property
-    def step(self) -> int | None:
-        """The steps completed, or None while the rank has not begun to train."""
-        return self._cells[0] - 1 if self._cells[0] else None
-
-    @step.setter
-    def step(self, step: int) -> None:
-        self._cells[0] = step + 1
-
-    @property
-    def must_stop(self) -> bool:
-        return bool(self._cells[1])
-
-    def ask_to_stop(self) -> None:
-        self._cells[1] = 1
+from hydra_launch.protocol import CHANNEL_VARIABLE, Page, RankReport, encode
 
 
 class SupervisorChannel:
-    """Under plain `python` or torchrun there is no supervisor, and messages go nowhere."""
+    """Under plain `python` or torchrun there is no supervisor, and reports go nowhere."""
 
     def __init__(self, pipe: int | None = None, page: int = -1) -> None:
         self.page = Page(page)
@@ -51,8 +20,8 @@ class SupervisorChannel:
     def supervised(self) -> bool:
         return self._pipe is not None
 
-    def send(self, kind: str, **fields: Any) -> None:
-        data = (json.dumps({"kind": kind, **fields}, default=jsonable) + "\n").encode()
+    def send(self, report: RankReport) -> None:
+        data = encode(report)
         with self._lock:
             while data and self._pipe is not None:
                 data = data[os.write(self._pipe, data) :]
@@ -60,16 +29,10 @@ class SupervisorChannel:
 
 @cache
 def channel() -> SupervisorChannel:
-    """This process's link. A child of a rank inherits the variable but not the descriptors, and gets none."""
-    if VARIABLE in os.environ:
-        pipe, page, inode = map(int, os.environ[VARIABLE].split(","))
-        try:
+    """This process's own. A child of a rank inherits the variable but not the descriptors, and gets none."""
+    if CHANNEL_VARIABLE in os.environ:
+        pipe, page, inode = map(int, os.environ[CHANNEL_VARIABLE].split(","))
+        with contextlib.suppress(OSError):
             if os.fstat(page).st_ino == inode:
                 return SupervisorChannel(pipe, page)
-        except OSError:
-            pass
     return SupervisorChannel()
-
-
-def jsonable(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else str(value)

@@ -3,19 +3,20 @@
 import struct
 import time
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from google_crc32c import value as crc32c
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
 from hydra_launch.runs.files import names_in
+from hydra_launch.runs.lease import Lease
 
 
 class EventFile:
     """TensorBoard's own writer computes its checksums in Python, at a cost that a fast training loop feels."""
 
-    def __init__(self, folder: Path, first_step: int) -> None:
+    def __init__(self, lease: Lease, first_step: int) -> None:
+        self._lease, folder = lease, lease.run.tensorboard
         folder.mkdir(exist_ok=True)
         # TensorBoard reads files in the order of their names, whatever the nodes' clocks say.
         self._path = folder / f"events.out.tfevents.{len(names_in(folder)):010}.hydra_launch"
@@ -34,8 +35,7 @@ class EventFile:
 
     def flush(self) -> None:
         if self._unwritten:
-            with self._path.open("ab", buffering=0) as file:
-                del self._unwritten[: file.write(self._unwritten)]
+            del self._unwritten[: self._lease.append(self._path, self._unwritten)]
 
     def _append(self, event: Event) -> None:
         data = event.SerializeToString()

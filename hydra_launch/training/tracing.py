@@ -16,23 +16,21 @@ from torch.distributed.tensor import DTensor
 
 from hydra_launch.checkpoint import tracked
 from hydra_launch.errors import UsageError
+from hydra_launch.protocol import DRILL_VARIABLE, DrillCues, decode
 from hydra_launch.pytorch import rng
 from hydra_launch.runs.folder import RunFolder
 from hydra_launch.training.loop import Loop
-from hydra_launch.training.supervisor_channel import DRILL
 from hydra_launch.training.tracked_state import TrackedState
 
 
 def attach(loop: Loop, tracked_state: TrackedState, run: RunFolder, device: torch.device) -> None:
-    if DRILL in os.environ:
-        loop.after_step = _Tracer(loop, tracked_state, run, device, json.loads(os.environ[DRILL]))
+    if DRILL_VARIABLE in os.environ:
+        loop.after_step = _Tracer(loop, tracked_state, run, device, decode(os.environ[DRILL_VARIABLE]))
 
 
 class _Tracer:
-    """Its cues are `seconds` and `steps` to end at, and the steps at which to `stop`, `save` and `kill`."""
-
     def __init__(
-        self, loop: Loop, tracked_state: TrackedState, run: RunFolder, device: torch.device, cues: dict[str, Any]
+        self, loop: Loop, tracked_state: TrackedState, run: RunFolder, device: torch.device, cues: DrillCues
     ) -> None:
         self._loop, self._tracked, self._run, self._device, self._cues = loop, tracked_state, run, device, cues
         self._began: float | None = None
@@ -52,16 +50,17 @@ class _Tracer:
             trace.write(json.dumps({"step": loop.step, "place": loop.place, **digests}) + "\n")
 
         enough = len(self._loops) > 2 and self._loops[loop.place] >= 3 and loop.step >= 24
-        late = time.monotonic() - self._began > self._cues.get("seconds", float("inf")) and loop.step >= 8
-        on_cue = loop.step in (self._cues.get("stop"), self._cues["steps"])
-        if peers.any(late or (enough and "seconds" in self._cues)) or on_cue:
+        seconds = self._cues.seconds
+        late = seconds is not None and time.monotonic() - self._began > seconds and loop.step >= 8
+        on_cue = loop.step in (self._cues.stop, self._cues.steps)
+        if peers.any(late or (enough and seconds is not None)) or on_cue:
             loop.cadence.stopping = True
-        if loop.step == self._cues.get("save"):
+        if loop.step == self._cues.save:
             loop.cadence.due = True
-        if loop.step == self._cues.get("kill") and not (done := self._run.path / f"killed-{peers.rank}").exists():
+        if loop.step == self._cues.kill and not (done := self._run.path / f"killed-{peers.rank}").exists():
             self._tracked.writer.wait()
             done.touch()
-            peers.any(True)
+            peers.barrier()
             if peers.rank == peers.world_size - 1:
                 os.kill(os.getpid(), signal.SIGKILL)
 
@@ -70,9 +69,7 @@ class _Tracer:
         parts = [part for value in self._tracked.state.values() for part in (value, *tracked.stateful_parts(value))]
         kept = set(map(id, parts))
         weights = {id(p) for part in parts if isinstance(part, nn.Module) for p in part.parameters()}
-        while frame and not frame.f_globals.get("__name__", "").startswith(
-            ("hydra_launch.rank", "hydra_launch.supervisor", "runpy")
-        ):
+        while frame and not frame.f_globals.get("__name__", "").startswith(("hydra_launch.rank", "runpy")):
             for name, value in _variables(frame):
                 if id(value) not in kept and _needs_tracking(value, weights):
                     kept.add(id(value))

@@ -55,7 +55,11 @@ def test_every_attempt_runs_the_code_as_submitted(cluster, has_git):
         cluster.write(name, text)
     # As an editable install does.
     job = cluster.submit(
-        "entry=pkg.train:main", "+slurm.hold=true", CUES="raise@here", PYTHONPATH=str(cluster.path / "src")
+        "entry=pkg.train:main",
+        "+slurm.hold=true",
+        "launch.max_restarts=1",
+        CUES="raise@here",
+        PYTHONPATH=str(cluster.path / "src"),
     )
     for file in code:
         file.write_text("broken(")
@@ -101,6 +105,7 @@ def test_resolvers_are_evaluated_once_and_the_environment_on_the_node(cluster):
         "+slurm=mycluster",
         "num_machines=2",
         "launch.device=cpu",
+        "launch.max_restarts=1",
     ]
     cluster(*words, "--wait", TOKEN="hunter2", CUES="raise@here:0")
     lines = cluster.trace(0) + cluster.trace(1)

@@ -5,6 +5,7 @@ import torch
 
 from hydra_launch.runs.folder import RunFolder
 from hydra_launch.training.metrics import Metrics
+from support.runs import next_lease
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
@@ -29,13 +30,13 @@ def test_default_project_learns_on_gpus(project, options):
 
 
 def test_logging_does_not_wait_for_the_gpu(tmp_path):
-    metrics, total = Metrics(RunFolder(tmp_path)), torch.zeros((), device="cuda")
-    metrics.open(None, 0, lambda: None)
+    metrics, total = Metrics(), torch.zeros((), device="cuda")
+    metrics.open(next_lease(RunFolder(tmp_path)))
     torch.cuda.set_sync_debug_mode("error")
     try:
         for step in (1, 2):
             metrics.log(step, {"total": total.add_(1)})
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    metrics.mark()()
+    metrics.sync_up_to(metrics.mark())
     assert (tmp_path / "metrics.jsonl").read_text() == '{"step": 1, "total": 1.0}\n{"step": 2, "total": 2.0}\n'

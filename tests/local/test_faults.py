@@ -78,7 +78,7 @@ def test_run_that_failed_after_saving_by_its_own_means_keeps_its_code(project):
         "job.py",
         """
         from hydra_launch.callbacks.library_loop import LibraryLoop
-        guest = LibraryLoop("library")
+        guest = LibraryLoop()
         guest.begin(0, 0, 1)
         guest.wants_save(1), guest.saved(1)
         exit("as submitted")
@@ -86,7 +86,9 @@ def test_run_that_failed_after_saving_by_its_own_means_keeps_its_code(project):
     )
     project("output_dir=outputs/run", "--", "job.py", status=1)
     project.write("job.py", "exit('edited')")
-    assert "edited" not in project("resume", project.run, status=1)
+    project("resume", project.run, status=1)
+    assert (project.run / "logs/rank-0.log").read_text().splitlines() == ["as submitted"] * project.status()["attempts"]
+    assert project.status()["attempts"] >= 2
 
 
 def test_thread_that_outlives_the_entry_does_not_hold_the_gpus(project):
@@ -106,7 +108,7 @@ def memory_limit():
         group.mkdir()
         (group / limit).write_text(str(2**30))
     except OSError as error:
-        pytest.skip(f"cannot make a memory cgroup: {error}")
+        need("a memory limit", f"cannot make a memory cgroup: {error}")
     yield ["sh", "-c", f'echo $$ > {group}/cgroup.procs; exec "$@"', "-"]
     wait_until(lambda: not (group / "cgroup.procs").read_text(), "the group to empty")
     group.rmdir()

@@ -9,14 +9,15 @@ import time
 
 from omegaconf import OmegaConf
 
+from hydra_launch import protocol
 from hydra_launch.config import keys
 from hydra_launch.config.settings import read_settings
+from hydra_launch.protocol import LOOPBACK
 from hydra_launch.runs.attempt import Cause
 from hydra_launch.runs.folder import RunFolder
 from hydra_launch.runs.history import History, Launch
 from hydra_launch.supervisor.allocation import Allocation
-from hydra_launch.supervisor.connections import LOOPBACK, Member
-from hydra_launch.supervisor.diagnosis import failure
+from hydra_launch.supervisor.connections import Member
 from hydra_launch.supervisor.supervisor import Supervisor
 
 PROCESSES = 8
@@ -31,28 +32,37 @@ class StandIn:
         self.index, self.count, (self.started, self.moments) = index, count, shared
 
     def attach(self, post, report):
-        self.report = lambda kind, **fields: report({"kind": kind, "rank": self.index, "index": self.index, **fields})
+        self.report = report
+
+    def detach(self):
+        pass
 
     def tick(self):
         pass
 
     def handle(self, order):
-        if order["kind"] == "start":
-            if self.index == 0:
-                os.close(order["listener"])
-            with self.started.get_lock():
-                self.started.value += 1
-                rounds, rest = divmod(self.started.value, self.count)
-            if not rest:
-                self.moments[rounds] = time.time()
-                self.report("failure", **failure(Cause.EXCEPTION, "boom")) if rounds == 1 else self.report(
-                    "signal", number=signal.SIGTERM
-                )
-        elif order["kind"] == "stop":
-            self.report("stopped")
-            self.report("exited", code=143)
-        elif order["kind"] == "kill":
-            self.report("cleared", steps=[])
+        match order:
+            case protocol.Start():
+                self._start(order)
+            case protocol.Stop():
+                self._say(protocol.Stopped())
+                self.report(protocol.Exited(self.rank, 143, protocol.Failure(Cause.EXCEPTION, "exit status 143")))
+            case protocol.Kill():
+                self.report(protocol.Cleared(self.index, None))
+
+    def _start(self, order):
+        (self.rank,), self.attempt = order.membership.ranks_of(self.index), order.attempt
+        if self.index == 0:
+            os.close(order.store_socket)
+        with self.started.get_lock():
+            self.started.value += 1
+            rounds, rest = divmod(self.started.value, self.count)
+        if not rest:
+            self.moments[rounds] = time.time()
+            self._say(protocol.Failure(Cause.EXCEPTION, "boom") if rounds == 1 else protocol.Signalled(signal.SIGTERM))
+
+    def _say(self, report):
+        self.report(protocol.FromRank(self.rank, self.attempt, report))
 
 
 def _host(folder, count, indices, shared):
@@ -65,9 +75,7 @@ def _host(folder, count, indices, shared):
     if 0 in indices:
         History(run).record("launched", launch=vars(Launch.by_this_process()))
     for index in indices:
-        place = Member(
-            index, count, range(index, index + 1), 0, index // 8, f"node{index // 8}", LOOPBACK, run.rendezvous
-        )
+        place = Member(index, count, index // 8, index % 8, f"node{index // 8}", LOOPBACK, run.rendezvous)
         supervisor = Supervisor(
             settings, place, StandIn(index, count, shared), None if index else Allocation(History.of(run))
         )

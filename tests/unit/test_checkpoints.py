@@ -18,11 +18,13 @@ from omegaconf import OmegaConf
 from torch import nn
 
 from hydra_launch.checkpoint import memory
+from hydra_launch.checkpoint.manifest import ResumePoint
 from hydra_launch.checkpoint.weights import export
 from hydra_launch.errors import UsageError
-from hydra_launch.runs.folder import RunFolder
+from hydra_launch.runs.files import names_in
 from hydra_launch.training.cadence import auto_interval
-from hydra_launch.training.tracked_state import TrackedState
+from hydra_launch.training.cursor import Position
+from support.saving import save, tracking
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
 
@@ -36,16 +38,6 @@ class Colour(enum.Enum):
 @dataclasses.dataclass(frozen=True)
 class Box:
     content: object
-
-
-def keeper(folder, device="cpu", init_from=None, **state):
-    found = TrackedState(RunFolder(folder), 0, 1, torch.device(device), init_from, eval_only=False)
-    found.track(state)
-    return found
-
-
-def save(found, step=1, background=False):
-    found.write(found.take({}, copy=background), step, lambda: {"final": False}, keep=2, urgent=not background)
 
 
 def described(value):
@@ -128,10 +120,10 @@ def containers(inner):
 @given(st.recursive(LEAVES, containers, max_leaves=12), st.booleans())
 def test_any_nested_state_comes_back_equal_types_included(tmp_path_factory, value, background):
     folder, restored = tmp_path_factory.mktemp("run"), {"stale": 1}
-    saving = keeper(folder, state={"value": value})
+    saving = tracking(folder, state={"value": value})
     save(saving, background=background)
     saving.writer.wait()
-    keeper(folder, state=restored)
+    tracking(folder, state=restored)
     assert described(restored) == described({"value": value})
 
 
@@ -190,30 +182,34 @@ def test_background_save_holds_exactly_its_step(tmp_path, monkeypatch, device, r
     monkeypatch.setattr(memory, "gpu_has_room", lambda *_: room == "gpu")
     monkeypatch.setattr(memory, "host_has_room", lambda *_: room != "none")
     state = tricky_state(device, compiled=True)
-    saving = keeper(tmp_path, device, **state)
+    saving = tracking(tmp_path, device, **state)
     for step in (1, 2, 3):  # the state grows from one save to the next
         train_a_step(state, device)
-        taken = saving.take({}, copy=True)
+        taken = saving.take(Position(), copy=True)
         assert taken.staged.is_copy == (room != "none")
         if step < 3 or room == "none":
-            saving.write(taken, step, lambda: {"final": False}, 2, urgent=False)
+            saving.write(taken, step, ResumePoint, 2, urgent=False)
     expected = snapshot(state)
     train_a_step(state, device)
     if room != "none":  # written only after the training has moved on
-        saving.write(taken, 3, lambda: {"final": False}, 2, urgent=False)
+        saving.write(taken, 3, ResumePoint, 2, urgent=False)
     saving.writer.wait()
 
     restored = tricky_state(device)
-    keeper(tmp_path, device, **restored).arrive()
+    tracking(tmp_path, device, **restored).arrive()
     assert snapshot(restored) == expected
     train_a_step(restored, device)
     assert snapshot(restored) == snapshot(state)
 
 
 def test_two_saves_never_overlap(tmp_path):
-    saving, writing, release = keeper(tmp_path, state={"x": torch.ones(3)}), threading.Event(), threading.Event()
+    saving, writing, release = tracking(tmp_path, state={"x": torch.ones(3)}), threading.Event(), threading.Event()
     saving.write(
-        saving.take({}, copy=True), 1, lambda: writing.set() or (release.wait() and {"final": False}), 2, urgent=False
+        saving.take(Position(), copy=True),
+        1,
+        lambda: writing.set() or (release.wait() and ResumePoint()),
+        2,
+        urgent=False,
     )
     writing.wait()
     second = threading.Thread(target=save, args=(saving, 2, True))
@@ -223,7 +219,7 @@ def test_two_saves_never_overlap(tmp_path):
     release.set()
     second.join()
     saving.writer.wait()
-    assert sorted(os.listdir(tmp_path / "checkpoints")) == ["step-1", "step-2"]
+    assert names_in(tmp_path / "checkpoints") == ["step-1", "step-2"]
 
 
 def test_tensor_that_was_an_alias_at_the_start_does_not_overwrite_the_model(tmp_path):
@@ -235,8 +231,8 @@ def test_tensor_that_was_an_alias_at_the_start_does_not_overwrite_the_model(tmp_
     state["best"]["weights"] = collections.OrderedDict(
         (key, value + 1) for key, value in state["model"].state_dict().items()
     )
-    save(keeper(tmp_path, **state))
-    keeper(tmp_path, **restored)
+    save(tracking(tmp_path, **state))
+    tracking(tmp_path, **restored)
     assert described([restored["best"], restored["model"].state_dict()]) == described(
         [state["best"], state["model"].state_dict()]
     )
@@ -252,22 +248,22 @@ def test_tensor_that_was_an_alias_at_the_start_does_not_overwrite_the_model(tmp_
 )
 def test_state_that_cannot_be_saved_is_an_error_at_once(tmp_path, value, words):
     with pytest.raises(UsageError, match=words):
-        keeper(tmp_path, state=value)
+        tracking(tmp_path, state=value)
 
 
 def test_state_that_does_not_fit_its_checkpoint_is_an_error(tmp_path):
-    save(keeper(tmp_path, model=nn.Linear(2, 2), totals={}))
+    save(tracking(tmp_path, model=nn.Linear(2, 2), totals={}))
     with pytest.raises(UsageError, match="'model' does not fit"):
-        keeper(tmp_path, model=nn.Linear(2, 3))
+        tracking(tmp_path, model=nn.Linear(2, 3))
     with pytest.raises(UsageError, match="saved without it"):
-        keeper(tmp_path, other={})
+        tracking(tmp_path, other={})
     with pytest.raises(UsageError, match="holds totals, which this attempt has not tracked"):
-        save(keeper(tmp_path, model=nn.Linear(2, 2)), 2)
+        save(tracking(tmp_path, model=nn.Linear(2, 2)), 2)
 
 
 def test_weights_come_from_every_kind_of_source_and_export_loads_into_the_bare_model(tmp_path):
     trained = Tricky()
-    save(keeper(tmp_path / "run", net=torch.compile(trained, backend="eager"), totals={}))
+    save(tracking(tmp_path / "run", net=torch.compile(trained, backend="eager"), totals={}))
     export(tmp_path / "run", tmp_path / "exported.safetensors", None)
     Tricky().load_state_dict(safetensors.torch.load_file(tmp_path / "exported.safetensors"))
     safetensors.torch.save_model(trained, tmp_path / "tied.safetensors")
@@ -277,7 +273,7 @@ def test_weights_come_from_every_kind_of_source_and_export_loads_into_the_bare_m
     )
     for source in ("run", "run/latest", "run/checkpoints/step-1", "exported.safetensors", "tied.safetensors", "ddp.pt"):
         model = Tricky()
-        keeper(tmp_path / "new", init_from=tmp_path / source, model=model)
+        tracking(tmp_path / "new", init_from=tmp_path / source, model=model)
         assert described(model.state_dict()) == described(trained.state_dict()), source
 
 
@@ -288,15 +284,15 @@ def test_weights_load_without_running_pickled_code(tmp_path):
 
     torch.save({"weight": Trap()}, tmp_path / "weights.pt")
     with pytest.raises(UsageError, match="pickled code is never run"):
-        keeper(tmp_path / "new", init_from=tmp_path / "weights.pt", model=nn.Linear(1, 1))
+        tracking(tmp_path / "new", init_from=tmp_path / "weights.pt", model=nn.Linear(1, 1))
     assert not (tmp_path / "sprung").exists()
 
 
 def test_tracked_config_leaves_its_secrets_in_the_environment(tmp_path, monkeypatch):
     monkeypatch.setenv("TOKEN", "hunter2")
     config, restored = OmegaConf.create({"lr": 1, "part": {"lr": "${lr}", "token": "${oc.env:TOKEN}"}}), {}
-    save(keeper(tmp_path, state={"config": config.part}))
-    keeper(tmp_path, state=restored)
+    save(tracking(tmp_path, state={"config": config.part}))
+    tracking(tmp_path, state=restored)
     assert "hunter2" not in (tmp_path / "checkpoints/step-1/rank-0.json").read_text()
     assert (restored["config"].lr, restored["config"].token) == (1, "hunter2")
 

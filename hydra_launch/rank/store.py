@@ -6,14 +6,14 @@ So the port is never raced for, a local run listens on loopback only, and the st
 import select
 import signal
 
-from hydra_launch.training.supervisor_channel import Message
+from hydra_launch.protocol import LOOPBACK, ForkStore
 
 
-def main(task: Message, listener: int) -> None:
-    if task["lazy"]:  # a script on one GPU may never connect
+def main(task: ForkStore, listener: int) -> None:
+    if task.lazy:
         select.select([listener], [], [])
     from torch.distributed import TCPStore
 
-    _store = TCPStore("127.0.0.1", task["port"], is_master=True, wait_for_workers=False, master_listen_fd=listener)
+    _store = TCPStore(LOOPBACK, task.port, is_master=True, wait_for_workers=False, master_listen_fd=listener)
     while True:
         signal.pause()
