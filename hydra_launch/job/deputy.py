@@ -9,7 +9,7 @@ from hydra_launch.runs.attempt import Cause, Ending
 from hydra_launch.runs.history import History
 from hydra_launch.runs.submission import Submission
 from hydra_launch.slurm import jobs
-from hydra_launch.supervisor.conclusion import conclude
+from hydra_launch.supervisor.conclusion import concluded, put_on_record
 from hydra_launch.supervisor.connections import Member
 from hydra_launch.supervisor.judge import Evidence, JobRecord, judge
 
@@ -39,7 +39,7 @@ def stand_in(
     if attempt and attempt.job_id == job.id:
         loss = Ending(Cause.NODE_LOST, "its supervisor stopped answering", 0, leaders_node)
         ending = judge(Evidence(attempt.ranks, notice=attempt.ending, losses=[loss]), JobRecord(), earlier=())
-        conclude(history, attempt, ending, settings, can_requeue=True)
+        put_on_record(history, concluded(history, attempt, ending, settings, can_requeue=True))
     if history.outcome or history.cancelled:
         jobs.cancel([job.id])  # or it would hold its GPUs until Slurm misses the node
     else:

@@ -137,10 +137,9 @@ class History:
         """The attempts since the user last launched the run. Budgets count only these."""
         return self.attempts[self.earlier :]
 
-    @property
-    def with_this_code(self) -> list[Attempt]:
-        """The attempts since the config or the code was last changed."""
-        return self.attempts[self.before_change :]
+    def alike_before(self, attempt: Attempt) -> list[Attempt]:
+        """The earlier attempts that ran the same config and code."""
+        return self.attempts[self.before_change : attempt.number - 1]
 
     @property
     def outcome(self) -> Attempt | None:

@@ -68,8 +68,8 @@ class Lease:
     def open_gate(self, folder: Path) -> Path:
         """Creates the attempt's gate in a folder of checkpoints, which may lie on another file system."""
         gate = self.gate_in(folder)
-        self.confirm()
-        gate.mkdir(parents=True, exist_ok=True)
+        with self.held():
+            gate.mkdir(parents=True, exist_ok=True)
         if not self._gate.exists():  # revoked since, so nobody else would remove this one
             shutil.rmtree(gate, ignore_errors=True)
         self.confirm()

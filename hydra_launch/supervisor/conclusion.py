@@ -1,6 +1,7 @@
 """Puts an attempt's ending on record, with the move that follows it."""
 
 import contextlib
+import dataclasses
 import time
 
 from hydra_launch.config.settings import Settings
@@ -18,14 +19,19 @@ _ANNOUNCEMENTS = {
 }
 
 
-def conclude(history: History, attempt: Attempt, ending: Ending, settings: Settings, can_requeue: bool) -> bool:
-    """Sets the attempt's ending and move. Returns False, and changes nothing on disk, if it is concluded already."""
-    attempt.ending = ending
+def concluded(history: History, attempt: Attempt, ending: Ending, settings: Settings, can_requeue: bool) -> Attempt:
+    """The attempt with its ending, and the move that follows."""
+    ended = dataclasses.replace(attempt, ending=ending)
     if attempt.number <= history.earlier:  # the user has launched the run again since
-        attempt.move = Move.STOP
+        ended.move = Move.STOP
     else:
-        attempts = [*history.attempts[history.earlier : attempt.number - 1], attempt]
-        attempt.move, attempt.reason = next_move(attempts, settings, can_requeue)
+        since_launch = [*history.attempts[history.earlier : attempt.number - 1], ended]
+        ended.move, ended.reason = next_move(since_launch, settings, can_requeue, history.alike_before(attempt))
+    return ended
+
+
+def put_on_record(history: History, attempt: Attempt) -> bool:
+    """Returns False, and changes nothing, if another has recorded an ending for the attempt first."""
     if not history.record_ending(attempt):
         return False
     with contextlib.suppress(OSError):  # the next attempt revokes it too

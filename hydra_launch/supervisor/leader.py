@@ -12,7 +12,7 @@ from hydra_launch.runs.attempt import Attempt, Cause, Ending, Move
 from hydra_launch.runs.lease import Lease, Superseded, revoke
 from hydra_launch.supervisor import policy
 from hydra_launch.supervisor.allocation import Allocation
-from hydra_launch.supervisor.conclusion import conclude
+from hydra_launch.supervisor.conclusion import concluded, put_on_record
 from hydra_launch.supervisor.connections import Member, listen
 from hydra_launch.supervisor.crew import Crew
 from hydra_launch.supervisor.judge import JobRecord, judge, judge_abandoned
@@ -48,7 +48,9 @@ class Leader:
                 move = outcome.move if outcome and outcome.move else Move.STOP
                 break
             ending = self._carry_out(attempt, membership, pause)
-            if not self._conclude(attempt, ending):
+            attempt.seen = time.time()
+            attempt = concluded(self._history, attempt, ending, self._settings, self._allocation.can_requeue)
+            if not self._record(attempt):
                 return None
             assert attempt.move
             move, began, pause = attempt.move, attempt.seen, policy.pause_before_restart(self._history.recent)
@@ -74,7 +76,7 @@ class Leader:
                 continue
             if abandoned := history.open_attempt:
                 ending = judge_abandoned(abandoned, JobRecord(down_node=allocation.down_node(abandoned.nodes)))
-                conclude(history, abandoned, ending, self._settings, allocation.can_requeue)
+                put_on_record(history, concluded(history, abandoned, ending, self._settings, allocation.can_requeue))
                 continue
             attempt = Attempt(
                 number=len(history.attempts) + 1,
@@ -83,8 +85,8 @@ class Leader:
                 ranks=membership.world_size,
                 began=began,
                 seen=time.time(),
-                uses_run=any(earlier.uses_run for earlier in history.with_this_code),
             )
+            attempt.uses_run = any(earlier.uses_run for earlier in history.alike_before(attempt))
             if history.claim("started", attempt=attempt.to_json()):
                 self._latest = attempt.number
                 return attempt
@@ -111,16 +113,14 @@ class Leader:
 
         patience = min(_PATIENCE_AFTER_A_LOSS if evidence.losses else _PATIENCE, max(watch.seconds_left, 1))
         record = JobRecord() if evidence.speaks_for_itself else allocation.job_record(patience)
-        earlier = self._history.attempts[self._history.before_change : attempt.number - 1]
-        return judge(evidence, record, earlier)
+        return judge(evidence, record, self._history.alike_before(attempt))
 
-    def _conclude(self, attempt: Attempt, ending: Ending) -> bool:
+    def _record(self, attempt: Attempt) -> bool:
         """False if the attempt was given up for lost meanwhile, so that the next move is not ours to make."""
-        attempt.seen = time.time()
         try:
-            return conclude(self._history, attempt, ending, self._settings, self._allocation.can_requeue)
+            return put_on_record(self._history, attempt)
         except OSError as error:
-            print(f"cannot record the ending ({ending}): {error}", flush=True)
+            print(f"cannot record the ending ({attempt.ending}): {error}", flush=True)
             if attempt.move is Move.RESTART:
                 raise
             return True  # a full disk must not stand between a job and its requeue

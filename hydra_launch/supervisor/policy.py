@@ -12,8 +12,13 @@ _IDLE_REQUEUES = 3
 _BLIND_REQUEUES = 20  # for code that does not use Run, whose progress cannot be seen
 
 
-def next_move(attempts: Sequence[Attempt], settings: Settings, can_requeue: bool) -> tuple[Move, str]:
-    """The move after the last of these ended attempts, and the reason if it is to give up."""
+def next_move(
+    attempts: Sequence[Attempt], settings: Settings, can_requeue: bool, earlier: Sequence[Attempt] = ()
+) -> tuple[Move, str]:
+    """The move after the last of the attempts since the launch, and the reason if it is to give up.
+
+    `earlier` holds those before the last that ran the same code and config, in any launch.
+    """
     last = attempts[-1]
     assert last.ending
     cause = last.ending.cause
@@ -44,7 +49,7 @@ def next_move(attempts: Sequence[Attempt], settings: Settings, can_requeue: bool
             return Move.FAIL, f"nodes failed {spent} times with no new checkpoint (launch.max_requeues={limit})"
         return Move.REQUEUE, ""
 
-    limit = _default_restarts(attempts, settings) if settings.max_restarts is None else settings.max_restarts
+    limit = _default_restarts(last, earlier, settings) if settings.max_restarts is None else settings.max_restarts
     if not limit:
         return Move.FAIL, "it is not run again unless launch.max_restarts is above 0"
     if (spent := _count(fruitless, RANK_FAULTS)) > limit:
@@ -55,9 +60,8 @@ def next_move(attempts: Sequence[Attempt], settings: Settings, can_requeue: bool
     return Move.RESTART, ""
 
 
-def _default_restarts(attempts: Sequence[Attempt], settings: Settings) -> int:
+def _default_restarts(last: Attempt, earlier: Sequence[Attempt], settings: Settings) -> int:
     """None where the code might train from step 0 again, only to meet the same bug."""
-    *earlier, last = attempts
     assert last.ending
     failed_to_start = last.training_at is None and last.seen - last.began < _START
     if failed_to_start and any(map(ran_well, earlier)):

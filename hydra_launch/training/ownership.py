@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import dataclasses
 import os
 import socket
 import sys
@@ -64,8 +65,8 @@ def _claim(history: History, world_size: int) -> Attempt:
 
 
 def _close(history: History, attempt: Attempt) -> None:
-    attempt.ending, attempt.move = Ending(Cause.VANISHED, "it ended with no supervisor to judge how"), Move.STOP
-    history.record_ending(attempt)
+    ending = Ending(Cause.VANISHED, "it ended with no supervisor to judge how")
+    history.record_ending(dataclasses.replace(attempt, ending=ending, move=Move.STOP))
 
 
 def _refuse(run: RunFolder, launch: Launch | None) -> NoReturn:
