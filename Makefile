@@ -1,10 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint
+.PHONY: run unit test lint
 
 run: .venv/.installed
 	$(BIN)/python launch.py
+
+# Logic alone, in under half a minute.
+unit: .venv/.installed-dev
+	$(BIN)/pytest -n 2 tests/unit
 
 # As root on Debian or Ubuntu, this also installs Slurm and Chromium. Elsewhere the tests that need them skip.
 # Most tests wait on a cluster, so there are more test processes than cores.

@@ -16,8 +16,11 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page], re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", ["README.md", "sweeps.md", "clusters.md", "your-code.md"])
-def test_commands_work(cluster, page):
+# A dry run and a drill leave no run behind.
+@pytest.mark.parametrize(
+    ("page", "runs"), [("README.md", 5), ("sweeps.md", 6), ("clusters.md", 0), ("your-code.md", 0)]
+)
+def test_commands_work(cluster, page, runs):
     # The cluster's GPUs are placeholders. `make` is what CI itself runs.
     cluster.write(".config/hydra-launch/slurm/mycluster.yaml", "# @package _global_\nlaunch: {device: cpu}\nslurm: {}")
     shutil.copy(REPOSITORY / "launch.py", cluster.path)
@@ -26,4 +29,4 @@ def test_commands_work(cluster, page):
     assert scripts
     for script in scripts:
         cluster("-ec", script, program=["bash"], PATH=f"{os.path.dirname(sys.executable)}:{cluster.env['PATH']}")
-    assert {status["state"] for status in cluster.statuses()} <= {"completed"}
+    assert [status["state"] for status in cluster.statuses()] == ["completed"] * runs

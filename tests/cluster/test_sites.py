@@ -1,21 +1,13 @@
 """Profiles and the sbatch script, on a real cluster."""
 
 import json
-import os
-import pwd
 import re
-import shutil
-import subprocess
 import sys
-import sysconfig
-import tempfile
-from contextlib import closing
-from pathlib import Path
 
 import pytest
 
 from support.lab import wait_until
-from support.project import REPOSITORY, Project
+from support.users import USER, ordinary_users_project
 
 ENVIRONMENT = "import json, os; json.dump(dict(os.environ), open(os.environ['HYDRA_LAUNCH_RUN_DIR'] + '/env-' + os.environ['RANK'], 'w'))"
 
@@ -178,51 +170,12 @@ def test_profile_is_written_from_what_slurm_says_and_checked(cluster):
 
 
 def test_user_who_is_not_root_submits_and_is_requeued(lab):
-    user = pwd.getpwnam("daemon")
-    with tempfile.TemporaryDirectory() as scratch, closing(Project(Path(scratch, "project"), lab)) as cluster:
-        # The interpreter and this checkout may lie where only root can read, so the user gets copies.
-        python = Path(scratch, "python")
-        bulky = shutil.ignore_patterns("site-packages", "test", "__pycache__", "*.a", "config-*")
-        shutil.copytree(
-            sysconfig.get_path("stdlib"), python / "lib" / Path(sysconfig.get_path("stdlib")).name, ignore=bulky
-        )
-        for library in Path(sys.base_prefix, "lib").glob("libpython*.so*"):
-            shutil.copy(library, python / "lib")
-        (python / "bin").mkdir()
-        shutil.copy(os.path.realpath(sys.executable), python / "bin/python")
-        packages = Path(scratch, "site-packages")
-        shutil.copytree(REPOSITORY / "hydra_launch", packages / "hydra_launch")
-        shutil.copytree(REPOSITORY / "configs", packages / "hydra_launch/bundled/configs")
-        for name in (
-            "hydra",
-            "omegaconf",
-            "antlr4",
-            "yaml",
-            "submitit",
-            "cloudpickle",
-            "psutil",
-            "packaging",
-            "typing_extensions.py",
-        ):
-            if (source := Path(sysconfig.get_path("purelib"), name)).exists():
-                (shutil.copytree if source.is_dir() else shutil.copy)(source, packages / name)
+    with ordinary_users_project(lab) as cluster:
         cluster.write(
             "job.py",
             "import os, time\nprint('uid', os.getuid())\ntime.sleep(0 if 'SLURM_RESTART_COUNT' in os.environ else 1000)",
         )
-        subprocess.run(["chown", "-R", user.pw_name, scratch], check=True)
-        become = ["setpriv", f"--reuid={user.pw_uid}", f"--regid={user.pw_gid}", "--clear-groups"]
-        cluster.program = [*become, python / "bin/python", "-c", "from hydra_launch.commands.cli import main; main()"]
-        cluster.env |= {
-            "PYTHONPATH": str(packages),
-            "LD_LIBRARY_PATH": str(python / "lib"),
-            "HOME": scratch,
-            "LOGNAME": user.pw_name,
-            "PATH": "/usr/bin:/bin",
-        }
-
         cluster("output_dir=outputs/run", "+slurm=mycluster", "--", "job.py")
-        wait_until(lambda: f"uid {user.pw_uid}" in cluster("logs", cluster.run), "the script")
+        wait_until(lambda: f"uid {USER.pw_uid}" in cluster("logs", cluster.run), "the script")
         lab.run("scancel", "--signal=USR2", cluster.status()["job_id"])
         assert cluster.wait()["endings"] == ["told to stop", "completed"]
-    lab.clear()

@@ -5,24 +5,8 @@ import sys
 
 import pytest
 
+from support.jobs import TWO_NODES, finish_exactly, submit_slow
 from support.lab import NODES, wait_until
-
-TWO_NODES = "num_machines=2"
-
-
-def finish_exactly(cluster, undisturbed, attempt=2, ranks=2, epochs=40):
-    """Lets the run, which has been interrupted, go to its end at full speed."""
-    cluster.wait_for_step(1, attempt)
-    cluster.slow(False)
-    status = cluster.wait()
-    assert cluster.outcome() == undisturbed(ranks, epochs)
-    wait_until(lambda: not cluster.lab.jobs(), "the queue to empty")
-    return status
-
-
-def submit_slow(cluster, *overrides, **env):
-    cluster.slow()
-    return cluster.submit("+epochs=40", *overrides, **env)
 
 
 def test_job_on_two_nodes_gives_what_a_local_run_gives(cluster, undisturbed):

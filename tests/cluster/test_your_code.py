@@ -2,11 +2,13 @@
 
 import json
 import os
+import shutil
 import subprocess
 
 import pytest
 
 from support.lab import wait_until
+from support.project import REPOSITORY
 
 
 def git(project, *words):
@@ -209,6 +211,7 @@ def test_unchanged_script_gets_one_process_a_gpu_and_exit_0_when_stopped_is_not_
     status = cluster.wait()
     assert (status["endings"], cluster.lab.job(status["job_id"])["RestartCnt"]) == (["preempted", "completed"], "1")
     assert sorted(starts.read_text().splitlines()) == ["hi 0 2"] * 2 + ["hi 1 2"] * 2
+    assert status["steps_redone"] is None and "so it starts over unless" in cluster("logs", cluster.run)
 
 
 COMMON = """
@@ -288,3 +291,21 @@ def test_preempted_trainer_reaches_its_last_step(cluster, script, mode):
     assert len({line["pid"] for rank in (0, 1) for line in cluster.trace(rank) if line["attempt"] == 2}) == 2
     if mode == "callback":
         assert cluster.steps() == list(range(1, 201))
+
+
+@pytest.mark.parametrize("kind", ["entry", "script"])
+def test_job_that_waits_or_is_requeued_survives_an_upgrade(cluster, tmp_path, kind):
+    installed = tmp_path / "site-packages"
+    shutil.copytree(REPOSITORY / "hydra_launch", installed / "hydra_launch")
+    for name in ("configs", "projects"):
+        shutil.copytree(REPOSITORY / name, installed / "hydra_launch/bundled" / name)
+    cluster.write("job.py", "import hydra_launch, workload\nworkload.main({})")
+    code = ["entry=workload:main"] if kind == "entry" else ["--", "job.py"]
+    held = ["output_dir=outputs/run", "launch.device=cpu", "+slurm=mycluster", "+slurm.hold=true"]
+    cluster(*held, *code, CUES="stop@4", PYTHONPATH=str(installed))
+    shutil.rmtree(installed)
+    (installed / "hydra_launch").mkdir(parents=True)
+    (installed / "hydra_launch/__init__.py").write_text("raise ImportError('all of this has moved')")
+
+    cluster.lab.run("scontrol", "release", cluster.status()["job_id"])
+    assert (cluster.wait()["endings"], cluster.steps()) == (["told to stop", "completed"], list(range(1, 31)))

@@ -1,8 +1,10 @@
 """The manual's commands and code, run as they are written."""
 
+import json
 import re
 import tarfile
 
+import pytest
 import torch
 
 from support.project import REPOSITORY
@@ -24,7 +26,7 @@ def test_example_profile_is_accepted(project):
     assert "#SBATCH --time=720" in project("+slurm=example", "--dry-run")
 
 
-def test_run_of_format_1_opens_resumes_and_reads_without_the_package(project):
+def test_run_of_format_1_opens_resumes_and_reads_without_the_package(project, undisturbed):
     with tarfile.open(REPOSITORY / "tests/released/format-1.tar.gz") as archive:
         archive.extractall(project.run, filter="data")
     record = project.run / "run.json"
@@ -38,4 +40,6 @@ def test_run_of_format_1_opens_resumes_and_reads_without_the_package(project):
 
     assert "Resuming from step 12" in project("resume", project.run)
     assert project.status()["result"]["epilogues"] == [0, 1, 2]
-    assert len((project.run / "metrics.jsonl").read_text().splitlines()) == 30
+    # Its first steps were taken on another processor, whose last bits may differ. A wrong resume changes the first.
+    ours, theirs = (list(map(json.loads, text.splitlines())) for _, text in (project.outcome(), undisturbed()))
+    assert ours == [pytest.approx(row, rel=1e-4) for row in theirs] and len(ours) == 30

@@ -8,6 +8,7 @@ from collections import Counter
 
 import psutil
 
+from support.frozen import FrozenLaunch
 from support.lab import NODES, wait_until
 
 EPOCHS = 60
@@ -25,15 +26,19 @@ EVERYWHERE = [
     "damage checkpoint",
     "cancel",
 ]
-LOCAL = [*EVERYWHERE, "kill launcher", "signal all", "ctrl-c"]
+LOCAL = [*EVERYWHERE, "kill launcher", "signal all", "ctrl-c", "freeze launch"]
 SLURM = [*EVERYWHERE, "kill supervisor", "preempt", "requeue", "warn", "time limit", "crash node", "flaky slurm"]
+SILENCES = ["freeze node", "cut off node", "stall node"]  # each of these nodes returns
+SLURM += SILENCES
 
 FLAKY = 'if rm "$ONCE" 2>/dev/null; then trap "" TERM; $REAL "$@"; echo "Socket timed out" >&2; exit 1; fi >/dev/null; exec $REAL "$@"'
 
 
 class Chaos:
-    def __init__(self, project, ranks, seed):
+    def __init__(self, project, ranks, seed, kinds=None):
         self.project, self.lab, self.chance, self.launcher = project, project.lab, random.Random(seed), None
+        self.kinds = kinds or (SLURM if self.lab else LOCAL)
+        self.silenced = set()  # attempts that may take a step or two after their successor has begun
         machines = 2 if self.lab and ranks % 2 == 0 else 1
         self.options = [*OPTIONS, f"num_gpus={ranks // machines}", f"num_machines={machines}"]
         if self.lab:
@@ -54,7 +59,7 @@ class Chaos:
             if self.chance.random() < 2 / 3:
                 self._wait_for_training()
             time.sleep(self.chance.uniform(0, 2))
-            deck = deck or self.chance.sample(SLURM if self.lab else LOCAL, len(SLURM if self.lab else LOCAL))
+            deck = deck or self.chance.sample(self.kinds, len(self.kinds))
             with contextlib.suppress(psutil.NoSuchProcess):
                 if self._strike(deck[-1]):
                     struck[deck[-1]] += 1
@@ -64,6 +69,7 @@ class Chaos:
         wait_until(lambda: not project.processes() and not (self.lab and self.lab.jobs()), "nothing to be left")
         # Two attempts at once would show as steps of an earlier one after those of a later one.
         attempts = [line["attempt"] for line in sorted(project.trace(), key=lambda line: line["time"])]
+        attempts = [attempt for attempt in attempts if attempt not in self.silenced]
         assert attempts == sorted(attempts)
         return struck
 
@@ -138,6 +144,8 @@ class Chaos:
                 return False
             (saved[-1] / "rank-0.json").write_text("")
             return self._strike("kill rank")
+        if kind == "freeze launch":
+            return self._freeze_launch()
         if kind == "cancel":
             project("cancel", project.run)
         elif self.lab:
@@ -150,6 +158,34 @@ class Chaos:
             self.launcher.send_signal(signal.SIGKILL if kind == "kill launcher" else signal.SIGINT)
         self._relaunch()
         return True
+
+    def _freeze_launch(self):
+        frozen = FrozenLaunch(self.project, self.launcher)
+        self.silenced.add(self.project.status()["attempts"])
+        self._launch()
+        self._wait_for_training()
+        frozen.wake()
+        return True
+
+    def _silence(self, kind, node, job):
+        """The node returns after seconds, or else once the run has gone on without it."""
+        lab, restarts = self.lab, self.lab.job(job)["RestartCnt"]
+        lab.cut_off(node) if kind == "cut off node" else lab.freeze(node)
+        if kind == "stall node":
+            time.sleep(self.chance.uniform(1, 10))
+            return lab.bring_back(node)
+        # Half the time, Slurm misses the node before our own supervisors do.
+        if self.chance.random() < 0.5:
+            with contextlib.suppress(TimeoutError):  # on one node, or while starting, nobody is left to notice
+                wait_until(lambda: lab.job(job)["RestartCnt"] != restarts, "the requeue", 50)
+        lost = self.project.status()["attempts"]
+        self.silenced |= {lost, lost + 1} if kind == "cut off node" else {lost}  # that one may have restarted
+        lab.mark_down(node)
+        with contextlib.suppress(TimeoutError):  # after earlier exclusions, the job may need this very node
+            wait_until(
+                lambda: any(line["node"] != node and line["attempt"] > lost for line in self.project.trace()), "", 45
+            )
+        lab.bring_back(node)
 
     def _strike_job(self, kind):
         lab, job = self.lab, self.project.status()["job_id"]
@@ -170,6 +206,8 @@ class Chaos:
         elif kind == "preempt":
             self._wait_for_training()
             lab.preempt(self.project.trace()[-1]["node"])
+        elif kind in SILENCES:
+            self._silence(kind, node, job)
         else:
             lab.crash(node)
             lab.revive()

@@ -13,7 +13,7 @@ import stat
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 PACKAGES = ["slurmctld", "slurmd", "slurm-client", "slurmdbd", "munge", "mariadb-server", "iproute2"]
@@ -119,7 +119,7 @@ class Lab:
 
     def __init__(self, number=0, accounting=False, requeue_wait=120, backfill=-1, extra=""):
         """`backfill` is the seconds between that scheduler's passes. Each can cost a job its shortened wait, so it is off."""
-        self.backfill = backfill
+        self.backfill, self._away = backfill, set()
         self.number, self.accounting, self.requeue_wait, self.extra = number, accounting, requeue_wait, extra
         self.dir = Path(f"/tmp/hydra-launch-lab{number}")
         self.conf = self.dir / "slurm.conf"
@@ -186,7 +186,41 @@ class Lab:
         """Cuts a node's power. Unless that is `noticed`, Slurm takes five minutes to find out."""
         self._stop_node(node)
         if noticed:
-            self.run("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=crashed")
+            self.mark_down(node)
+
+    def mark_down(self, node):
+        self.run("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=silent")
+
+    def freeze(self, node):
+        """Stops all its processes. Its kernel goes on answering the network."""
+        for _ in range(2):  # the second time for what was forked meanwhile
+            self._signal_node(node, signal.SIGSTOP)
+        self._away.add(node)
+
+    def cut_off(self, node):
+        """Pulls its cable. It goes on running, and still reaches the disk."""
+        self.run("ip", "link", "set", f"{self.bridge}-{node}", "down")
+        self._away.add(node)
+
+    def thaw(self, node):
+        self._signal_node(node, signal.SIGCONT)
+
+    def bring_back(self, node):
+        """A node that was frozen or cut off goes on where it was."""
+        self.thaw(node)
+        self.run("ip", "link", "set", f"{self.bridge}-{node}", "up", check=False)
+        self.run("scontrol", "update", f"NodeName={node}", "State=RESUME", check=False)
+        self._away.discard(node)
+
+    @contextmanager
+    def controller_away(self):
+        """It takes connections, and answers none."""
+        pid = int((self.dir / "slurmctld.pid").read_text())
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            os.kill(pid, signal.SIGCONT)
 
     def revive(self):
         if dead := [node for node in NODES if not Path(f"/run/netns/{self.bridge}-{node}").exists()]:
@@ -222,6 +256,8 @@ class Lab:
         return [int(pid) for pid in self.run("ip", "netns", "pids", f"{self.bridge}-{node}", check=False).split()]
 
     def clear(self):
+        for node in list(self._away):
+            self.bring_back(node)
         self.revive()
         if jobs := self.run("squeue", "-h", "-o", "%F").split():
             self.run("scancel", "--quiet", *set(jobs), check=False)
@@ -309,10 +345,13 @@ class Lab:
         space = f"{self.bridge}-{node}"
         # The cable goes first, since a machine without power closes no connection.
         self.run("ip", "link", "del", space, check=False)
+        self._signal_node(node, signal.SIGKILL)
+        self.run("ip", "netns", "del", space, check=False)
+
+    def _signal_node(self, node, number):
         for pid in self.pids(node):
             with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
-        self.run("ip", "netns", "del", space, check=False)
+                os.kill(pid, number)
 
     def _wait_for_nodes(self):
         def ready():

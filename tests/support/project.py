@@ -1,5 +1,6 @@
 """A user's project folder, driven through the real command line."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -14,6 +15,13 @@ from support.lab import wait_until
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 WORKLOAD = ["entry=workload:main", "launch.device=cpu"]
+
+
+def descendants(process):
+    try:
+        return psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
+    except psutil.NoSuchProcess:
+        return []
 
 
 class Project:
@@ -112,6 +120,18 @@ class Project:
     def checkpoints(self):
         return sorted(path.name for path in (self.run / "checkpoints").iterdir())
 
+    def contents(self):
+        """All that the launcher keeps of the run. Logs, and what the workload writes itself, are left out."""
+        theirs = ("logs", "slurm", "code", ".rendezvous", "trace-", "cue-")
+        paths = [path for path in self.run.rglob("*") if not str(path.relative_to(self.run)).startswith(theirs)]
+        return {str(path.relative_to(self.run)): path.is_file() and path.read_bytes() for path in paths}
+
+    def edit_launch(self, **fields):
+        """Changes what the latest launch recorded of itself, so that it seems to be dead or on another host."""
+        events = {file: json.loads(file.read_text()) for file in sorted(self.run.glob("events/0*.json"))}
+        file, event = [(file, event) for file, event in events.items() if event["kind"] == "launched"][-1]
+        file.write_text(json.dumps(event | {"launch": event["launch"] | fields}))
+
     def processes(self):
         """Whatever still runs that a command of this project started."""
         found = []
@@ -136,5 +156,8 @@ class Project:
 
     def close(self):
         for process in self._started:
+            for descendant in descendants(process):  # a frozen forkserver would hold the pipe open
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    descendant.resume()
             process.kill()
             process.communicate()

@@ -11,6 +11,7 @@ from hydra_launch.config.settings import read_settings
 from hydra_launch.job.allocation import lead_for
 from hydra_launch.runs.attempt import Attempt, Cause, Ending, Move
 from hydra_launch.supervisor.policy import next_move
+from support.runs import attempt
 
 SETTINGS = read_settings(OmegaConf.create(keys.TOP))
 
@@ -78,3 +79,25 @@ def test_lead_grows_with_the_measured_stop_and_never_takes_most_of_the_allocatio
         408,
         30,
     ]
+
+
+def blind(cause, **fields):
+    return attempt(**{"arrived": True, "ending": Ending(cause)} | fields)
+
+
+@pytest.mark.parametrize(
+    ("is_script", "attempts", "move"),
+    [
+        (False, [blind(Cause.EXCEPTION)], Move.FAIL),
+        (False, [blind(Cause.OUT_OF_MEMORY)], Move.FAIL),
+        (False, [blind(Cause.KILLED)], Move.RESTART),
+        (False, [blind(Cause.EXCEPTION, arrived=False)], Move.RESTART),
+        (False, [blind(Cause.EXCEPTION, uses_run=True)], Move.RESTART),
+        (True, [blind(Cause.KILLED)], Move.FAIL),
+        (True, [blind(Cause.PREEMPTED), blind(Cause.EXCEPTION)], Move.RESTART),
+        (True, [blind(Cause.PREEMPTED), blind(Cause.EXCEPTION, began=0)], Move.FAIL),
+    ],
+)
+def test_code_that_may_start_over_is_run_again_only_where_that_is_cheap_or_not_its_fault(is_script, attempts, move):
+    settings = dataclasses.replace(SETTINGS, is_script=is_script)
+    assert next_move(attempts, settings, can_requeue=True, earlier=attempts[:-1])[0] is move
