@@ -157,7 +157,7 @@ def _on_slurm(
     if live := [job for job in known if not job.is_over]:
         job = live[0]
         state = State.RUNNING if job.is_running else under_way if job.state == "COMPLETING" else State.PENDING
-        return Status(history, state, job.id, queued=tuple(job.id for job in live))
+        return Status(history, state, job.id, _hold_on(job), queued=tuple(job.id for job in live))
     if ids is None and not known and launch.process_is_running():  # it is being submitted at this moment
         return Status(history, State.PENDING)
     if liveness.is_alive(False if known else None, lambda: liveness.last_heartbeat(history)):
@@ -174,6 +174,12 @@ def _on_slurm(
         advice = f"Slurm does not show you {launch.user}'s jobs. If this one is gone, cancel the run and resume it"
         return Status(history, State.PENDING, job_id, advice)
     return status
+
+
+def _hold_on(job: jobs.Job) -> str | None:
+    if "requeued held" not in job.reason.replace("_", " "):
+        return None
+    return f"Slurm could not launch the job, and holds it. To let it go on: scontrol release {job.id}"
 
 
 def _concluded(history: History) -> Status:

@@ -16,8 +16,8 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-PACKAGES = ["slurmctld", "slurmd", "slurm-client", "slurmdbd", "munge", "mariadb-server", "iproute2"]
-PROGRAMS = ["slurmctld", "slurmd", "sbatch", "slurmdbd", "munged", "mariadbd", "ip"]
+PACKAGES = ["slurmctld", "slurmd", "slurm-client", "slurmdbd", "munge", "mariadb-server", "iproute2", "procps"]
+PROGRAMS = ["slurmctld", "slurmd", "sbatch", "slurmdbd", "munged", "mariadbd", "ip", "pgrep"]
 NODES = ["node1", "node2", "node3"]
 GPUS = 8
 GRACE = 20
@@ -206,11 +206,25 @@ class Lab:
         self._signal_node(node, signal.SIGCONT)
 
     def bring_back(self, node):
-        """A node that was frozen or cut off goes on where it was."""
+        """A node that was frozen or cut off goes on where it was.
+
+        One that was marked down takes no job until Slurm has ended its old steps, or Slurm would hold the job that
+        comes back to it as a duplicate.
+        """
+        was_down = "down" in self.run("sinfo", "-h", "-n", node, "-o", "%t")
+        if was_down:
+            self.run("scontrol", "update", f"NodeName={node}", "State=DRAIN", "Reason=returning")
         self.thaw(node)
         self.run("ip", "link", "set", f"{self.bridge}-{node}", "up", check=False)
-        self.run("scontrol", "update", f"NodeName={node}", "State=RESUME", check=False)
+        if was_down:
+            for pid in self._daemons(node, "slurmd"):
+                os.kill(pid, signal.SIGHUP)  # it registers anew, as it would by itself within minutes
+            wait_until(lambda: not self._daemons(node, "slurmstepd"), f"Slurm to clear {node}")
+            self.run("scontrol", "update", f"NodeName={node}", "State=RESUME")
         self._away.discard(node)
+
+    def _daemons(self, node, name):
+        return sorted({int(pid) for pid in self.run("pgrep", "-x", name, check=False).split()} & set(self.pids(node)))
 
     @contextmanager
     def controller_away(self):

@@ -61,6 +61,15 @@ def test_job_is_alive_by_slurms_word_and_else_by_its_heartbeat(
     assert state_of(history) is state
 
 
+def test_job_that_slurm_holds_after_a_failed_launch_says_how_to_go_on(tmp_path, monkeypatch):
+    submission = Submission(tmp_path)
+    CannedSlurm(monkeypatch).jobs = [
+        Job("7", "PENDING", reason="launch failed requeued held", script=str(submission.script))
+    ]
+    history = launched(RunFolder(tmp_path), Launch.by_this_process(str(tmp_path)))
+    assert "scontrol release 7" in statuses([history.run])[0].error
+
+
 @pytest.mark.parametrize(
     ("launcher", "heartbeat_age", "state"),
     [
