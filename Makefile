@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run unit test lint
+.PHONY: run unit test test-gpu lint
 
 run: .venv/.installed
 	$(BIN)/python launch.py
@@ -15,6 +15,12 @@ unit: .venv/.installed-dev
 test: .venv/.installed-dev
 	$(BIN)/python tests/lab.py install chromium
 	$(BIN)/pytest -n 5 --dist worksteal
+
+# On a machine with at least one GPU.
+test-gpu: .venv/.installed-dev
+	$(BIN)/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch finds no GPU")'
+	$(BIN)/pytest -k cuda tests/unit tests/local
+	$(BIN)/python benchmarks/checkpoints.py
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
 # The keys of projects/loop.py, which every bundled project shares.
 epochs: 10
+steps: null              # a budget in place of epochs; `eval_every` and `halve_every` then count steps
 batch_size: 128          # over all ranks, for one update
 num_workers: 0
 eval_every: 1            # epochs

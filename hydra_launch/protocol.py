@@ -39,6 +39,11 @@ class Arrived:
 
 
 @dataclass(frozen=True)
+class Connected:
+    """It has exchanged data with the other ranks."""
+
+
+@dataclass(frozen=True)
 class UsesRun:
     """The code uses `Run` or a callback, so it can resume."""
 
@@ -70,6 +75,13 @@ class Saved:
 class SaveFailed:
     name: str
     error: str
+
+
+@dataclass(frozen=True)
+class NotExact:
+    """The resume has not brought back all that the undisturbed run would have had."""
+
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -111,11 +123,13 @@ class Signalled:
 RankReport = (
     Alive
     | Arrived
+    | Connected
     | UsesRun
     | TrainingBegan
     | Progress
     | Saved
     | SaveFailed
+    | NotExact
     | LoopsEnded
     | Returned
     | Stopped

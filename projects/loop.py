@@ -4,13 +4,14 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 from omegaconf import DictConfig
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import IterableDataset
 
 import hydra_launch
 from hydra_launch.errors import UsageError
@@ -27,46 +28,62 @@ class Task:
     scores: Callable[[nn.Module, Batch], dict[str, Tensor]]  # for each sample; the first picks the best checkpoint
     before_epoch: Callable[[int], None] = lambda epoch: None
     blocks: Sequence[nn.Module] = ()  # that FSDP gathers one at a time
+    best: Literal["max", "min"] = "max"
 
 
 def train(cfg: DictConfig, task: Task) -> dict[str, float]:
     run = hydra_launch.current()
     model = parallelize(task, cfg, run.device)
-    optimizer = torch.optim.AdamW(model.parameters(), cfg.optim.lr, weight_decay=cfg.optim.weight_decay)
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, cfg.optim.lr, weight_decay=cfg.optim.weight_decay)
     scaler = torch.amp.GradScaler(run.device.type, enabled=cfg.amp == "fp16")
     dtype = choose("amp", cfg.amp, {None: None, "bf16": torch.bfloat16, "fp16": torch.float16})
     autocast = torch.autocast(run.device.type, dtype, enabled=dtype is not None)
     options = {"num_workers": cfg.num_workers, "pin_memory": run.device.type == "cuda"}
-    loader = run.loader(task.train_data, cfg.batch_size, shuffle=True, **options)
+    loader = run.loader(
+        task.train_data, cfg.batch_size, shuffle=not isinstance(task.train_data, IterableDataset), **options
+    )
     test_loader = run.loader(task.test_data, max(cfg.batch_size // cfg.optim.accumulate, run.world_size), **options)
     run.track(model=model, optimizer=optimizer, scaler=scaler)
 
-    scores = None
-    for epoch in run.epochs(cfg.epochs):
-        task.before_epoch(epoch)
-        model.train()
-        for batch in run.steps(loader):
-            lr = learning_rate(cfg, run.step, len(loader))
-            for group in optimizer.param_groups:
-                group["lr"] = lr
-            loss = torch.zeros((), device=run.device)
-            for piece, share in pieces(model, [part.to(run.device, non_blocking=True) for part in batch], cfg):
-                with autocast:
-                    piece_loss = task.loss(model, piece) * share
-                scaler.scale(piece_loss).backward()
-                loss += piece_loss.detach()
-            if cfg.optim.clip:
-                scaler.unscale_(optimizer)
-                nn.utils.clip_grad_norm_(model.parameters(), cfg.optim.clip)
-            scaler.step(optimizer)
-            scaler.update()
-            optimizer.zero_grad()
-            run.log(loss=loss, lr=lr)
-        if (epoch + 1) % cfg.eval_every == 0 or epoch + 1 == cfg.epochs:
+    def update(batch: Batch, lr: float) -> None:
+        for group in optimizer.param_groups:
+            group["lr"] = lr
+        loss = torch.zeros((), device=run.device)
+        for piece, share in pieces(model, [part.to(run.device, non_blocking=True) for part in batch], cfg):
             with autocast:
-                scores = evaluate(model, task, test_loader)
-            run.log(scores)
-            run.keep_best(next(iter(scores.values())), mode="max")
+                piece_loss = task.loss(model, piece) * share
+            scaler.scale(piece_loss).backward()
+            loss += piece_loss.detach()
+        if cfg.optim.clip:
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(trained, cfg.optim.clip)
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        run.log(loss=loss, lr=lr)
+
+    def validate() -> dict[str, float]:
+        with autocast:
+            scores = evaluate(model, task, test_loader)
+        run.log(scores)
+        run.keep_best(next(iter(scores.values())), mode=task.best)
+        return scores
+
+    scores = None
+    model.train()
+    if cfg.get("steps"):
+        for batch in run.steps(loader, total=cfg.steps):
+            update(batch, learning_rate(cfg, run.step, cfg.steps, steps_per_epoch=1))
+            if run.step % cfg.eval_every == 0 or run.step == cfg.steps:
+                scores = validate()
+    else:
+        for epoch in run.epochs(cfg.epochs):
+            task.before_epoch(epoch)
+            for batch in run.steps(loader):
+                update(batch, learning_rate(cfg, run.step, cfg.epochs * len(loader), len(loader)))
+            if (epoch + 1) % cfg.eval_every == 0 or epoch + 1 == cfg.epochs:
+                scores = validate()
     with autocast:
         return scores or evaluate(model, task, test_loader)
 
@@ -100,12 +117,12 @@ def pieces(model: nn.Module, batch: Batch, cfg: DictConfig) -> Iterator[tuple[Ba
             yield (piece if len(piece[0]) else [part[:1] for part in batch]), len(piece[0]) / len(batch[0])
 
 
-def learning_rate(cfg: DictConfig, step: int, steps_per_epoch: int) -> float:
+def learning_rate(cfg: DictConfig, step: int, total: int, steps_per_epoch: int) -> float:
     """A function of the step alone, so it has no state to track and follows `resume RUN epochs=...`."""
     optim = cfg.optim
     if step <= optim.warmup_steps:
         return optim.lr * step / optim.warmup_steps
-    done = (step - 1 - optim.warmup_steps) / (cfg.epochs * steps_per_epoch - optim.warmup_steps)
+    done = (step - 1 - optim.warmup_steps) / (total - optim.warmup_steps)
     factors = {
         "cosine": (1 + math.cos(math.pi * done)) / 2,
         "linear": 1 - done,
@@ -124,6 +141,7 @@ def evaluate(model: nn.Module, task: Task, loader: Any) -> dict[str, float]:
     for batch in loader:
         for name, values in task.scores(model, [part.to(device) for part in batch]).items():
             totals[name] = totals.get(name, 0) + values.double().sum()
+    model.train()
     sums = torch.stack(list(totals.values()))
     dist.all_reduce(sums)
     return dict(zip(totals, (sums / len(task.test_data)).tolist(), strict=True))

@@ -1,5 +1,7 @@
 """A character-level transformer from sources to targets: by default, sums with their working."""
 
+import csv
+import io
 import random
 from pathlib import Path
 
@@ -58,15 +60,21 @@ def sums(count: int, digits: int) -> list[tuple[str, str]]:
 
 def read_pairs(path: Path) -> list[tuple[str, str]]:
     try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
+        text = path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise UsageError(f"cannot read data.path={path} as UTF-8 text: {error}") from error
+    try:
+        rows = list(csv.reader(io.StringIO(text), "excel-tab", strict=True))
+    except csv.Error:
+        rows = []
+    if not rows or any(len(row) != 2 for row in rows if "".join(row).strip()):  # then its quotes are part of the text
+        rows = [line.split("\t") for line in text.split("\n")]
     pairs = []
-    for number, line in enumerate(lines, 1):
-        if line.strip():
-            if line.count("\t") != 1:
+    for number, row in enumerate(rows, 1):
+        if "".join(row).strip():
+            if len(row) != 2:
                 raise UsageError(f"{path}, line {number}: expected a source, one tab and a target.")
-            pairs.append(line.partition("\t")[::2])
+            pairs.append((row[0], row[1]))
     if len(pairs := list(dict.fromkeys(pairs))) < 2:  # a repeated pair would be both trained on and held out
         raise UsageError(f"{path} needs some pairs to train on, and one to hold out.")
     return pairs

@@ -27,13 +27,17 @@ class Resume(TrainerCallback):
         return path if path is None or Path(path).exists() else get_last_checkpoint(Path(path).parent)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **more: Any) -> None:
-        self._loop.begin(state.global_step, args.process_index, args.world_size)
+        self._loop.begin(state.global_step, args.process_index, args.world_size, state.max_steps)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **more: Any) -> None:
         self._loop.wants_save(state.global_step)
         if state.global_step >= state.max_steps:
             self._loop.cadence.stopping = False
         control.should_save |= self._loop.cadence.stopping
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **more: Any) -> None:
+        if self._loop.has_begun:
+            self._loop.report(logs or {}, at_once=True)
 
     def on_save(self, args: Any, state: Any, control: Any, **more: Any) -> None:
         self._loop.peers.barrier()  # every rank has written its part

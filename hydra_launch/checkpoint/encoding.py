@@ -15,12 +15,17 @@ import numpy as np
 import torch
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from torch import nn
+from torch.distributed.tensor import DTensor
 
+from hydra_launch.checkpoint.staging import DTYPES
 from hydra_launch.config.freeze import without_secrets
 from hydra_launch.errors import UsageError
 from hydra_launch.pytorch import private
 
 Node = Any
+
+# Fetches a tensor by name, sharded like the second argument. With False it may lend the file's own memory.
+Read = Callable[[str, Any, bool], torch.Tensor]
 
 _SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset, "Size": torch.Size}
 _MAPPINGS = {"dict": dict, "OrderedDict": collections.OrderedDict, "Counter": collections.Counter}
@@ -100,14 +105,29 @@ class Encoder:
             return {"complex128": self._tensor(torch.view_as_real(tensor.resolve_conj()), path)}
         if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_meta or nn.parameter.is_lazy(tensor):
             raise UsageError(f"{path} is a kind of tensor that a checkpoint cannot hold. Is it initialised, and dense?")
-        # Tied weights are stored once.
-        identity = (tensor.data_ptr() or id(tensor), tensor.shape, tensor.stride(), tensor.dtype)
+        if tensor.dtype not in DTYPES:
+            raise UsageError(f"{path} is a tensor of {tensor.dtype}, which a checkpoint cannot hold.")
+        identity = _identity(tensor)  # tied weights are stored once
         if (name := self._names.get(identity)) is None:
             name = path if path.isprintable() else ascii(path)
             while name in self.tensors:
                 name += "'"
             self._names[identity], self.tensors[name] = name, tensor
-        return {"tensor": name}
+        if tensor.is_contiguous() or isinstance(tensor, DTensor):
+            return {"tensor": name}
+        return {"tensor": name, "order": sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True)}
+
+    def name_of(self, tensor: torch.Tensor) -> str | None:
+        return self._names.get(_identity(tensor))
+
+
+def _identity(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.data_ptr() or id(tensor), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _laid_out(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
+    """A file holds every tensor row by row, and kernels such as a fused optimizer's count on the strides it had."""
+    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
 
 
 def decode(node: Node, read: Callable[[str, Any], torch.Tensor], like: Any = None) -> Any:
@@ -130,7 +150,9 @@ def decode(node: Node, read: Callable[[str, Any], torch.Tensor], like: Any = Non
         return node
     tag, content = next(iter(node.items()))
     if tag == "tensor":
-        return read(content, like)
+        tensor = read(content, like)
+        keeps_its_own = tensor is like or isinstance(tensor, DTensor)
+        return _laid_out(tensor, node["order"]) if "order" in node and not keeps_its_own else tensor
     if tag in _MAPPINGS:
         return _MAPPINGS[tag](pairs(content))
     if tag in _TEXTS:

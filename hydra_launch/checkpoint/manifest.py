@@ -11,7 +11,7 @@ from hydra_launch.errors import UsageError
 from hydra_launch.runs.checkpoints import MANIFEST
 from hydra_launch.runs.files import read_json
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class Manifest:
     purpose: Purpose
     files: dict[str, str]  # the checksum of each
     owners: dict[str, int]  # for each tensor that is equal on all ranks, the rank whose file holds it
+    apart: list[str]  # the tracked names whose parts no other number of ranks could take
 
     def to_bytes(self) -> bytes:
         fields = {
@@ -49,6 +50,7 @@ class Manifest:
             **vars(self.purpose),
             "files": self.files,
             "owners": self.owners,
+            "apart": self.apart,
         }
         return json.dumps(fields | {"checksum": _checksum(fields)}).encode()
 
@@ -68,7 +70,13 @@ class Manifest:
             purpose = BestScore(fields["score"])
         else:
             purpose = ResumePoint(fields["final"], fields["ran_out"], fields["metrics_bytes"])
-        return Manifest(fields["step"], fields["world_size"], purpose, fields["files"], fields["owners"])
+        apart = fields.get("apart", [])  # which format 1 lacks
+        return Manifest(fields["step"], fields["world_size"], purpose, fields["files"], fields["owners"], apart)
+
+
+def files_of(rank: int) -> tuple[str, str, str]:
+    """The names of its index, its tensors, and its frozen tensors if it has any."""
+    return f"rank-{rank}.json", f"rank-{rank}.safetensors", f"rank-{rank}.frozen.safetensors"
 
 
 def _checksum(fields: dict[str, Any]) -> str:

@@ -14,7 +14,8 @@ from safetensors import safe_open
 from torch.distributed.tensor import DTensor
 
 from hydra_launch.checkpoint.encoding import Node
-from hydra_launch.checkpoint.manifest import Manifest
+from hydra_launch.checkpoint.frozen import FrozenFile
+from hydra_launch.checkpoint.manifest import Manifest, files_of
 from hydra_launch.errors import UsageError
 from hydra_launch.pytorch import private
 from hydra_launch.pytorch.peers import Peers
@@ -29,12 +30,21 @@ class Checkpoint:
         self.step: int = manifest.step
         self.resharded: bool = manifest.world_size != peers.world_size
         self._rank = 0 if self.resharded else peers.rank
-        self._index = cache(lambda rank: json.loads((path / f"rank-{rank}.json").read_bytes()))
-        self._file = cache(lambda rank: safe_open(path / f"rank-{rank}.safetensors", "pt"))
+        self._index = cache(lambda rank: json.loads((path / files_of(rank)[0]).read_bytes()))
+        self._file = cache(lambda name: safe_open(path / name, "pt"))
+        self._names_in = cache(lambda name: set(self._file(name).keys()) if name in manifest.files else set())
 
     @property
     def trees(self) -> dict[str, Node]:
         return self._index(self._rank)["state"]
+
+    @property
+    def frozen_file(self) -> FrozenFile | None:
+        """This rank's, if it can serve the next checkpoints too."""
+        name = files_of(self._rank)[2]
+        if self.resharded or name not in self.manifest.files:
+            return None
+        return FrozenFile(self.path / name, self.manifest.files[name], self._index(self._rank)["frozen"])
 
     @cached_property
     def _on_gpu(self) -> set[str]:
@@ -44,17 +54,22 @@ class Checkpoint:
         """A tensor, sharded as `like` is. Unless it must be our `own`, it may be the file's mapped memory."""
         device = self._device if own and name in self._on_gpu else torch.device("cpu")
         if shard := self._index(self._rank)["shards"].get(name):
-            return fitted(shard["shape"], self._pieces(name), like, device)
-        tensor = self._file(self.manifest.owners.get(name, self._rank)).get_tensor(name)
+            return fitted(shard["shape"], self._pieces(name, shard.get("mesh")), like, device)
+        tensor = self._tensor(self.manifest.owners.get(name, self._rank), name)
         if isinstance(like, DTensor) and like.shape == tensor.shape:
             return fitted(list(tensor.shape), [([0] * tensor.dim(), tensor)], like, device)
         return tensor.to(device, copy=own)
 
-    def _pieces(self, name: str) -> Iterable[tuple[list[int], torch.Tensor]]:
+    def _tensor(self, rank: int, name: str) -> torch.Tensor:
+        _, ordinary, frozen = files_of(rank)
+        return self._file(frozen if name in self._names_in(frozen) else ordinary).get_tensor(name)
+
+    def _pieces(self, name: str, mesh: int | None) -> Iterable[tuple[list[int], torch.Tensor]]:
         count = self.manifest.world_size
         for rank in ((self._rank + turn) % count for turn in range(count)):
-            if (offset := self._index(rank)["shards"][name]["offset"]) is not None:
-                yield offset, self._file(rank).get_tensor(name)
+            shard = self._index(rank)["shards"].get(name)
+            if shard and shard.get("mesh") == mesh and shard["offset"] is not None:
+                yield shard["offset"], self._tensor(rank, name)
 
 
 def fitted(
@@ -63,24 +78,26 @@ def fitted(
     """Assembles this rank's shard if `like` is a DTensor of that shape, and otherwise the whole tensor."""
     sharded = isinstance(like, DTensor) and list(like.shape) == shape
     start, size = (private.shard_offset(like), like.to_local().shape) if sharded else ([0] * len(shape), shape)
-    result, missing = None, torch.Size(size).numel()
+    result, local, missing = None, torch.empty(0), torch.Size(size).numel()
     for offset, piece in pieces:
-        if result is None:
-            result = torch.empty(size, dtype=piece.dtype, device=like.device if sharded else device)
+        if result is None and sharded:
+            # `from_local` would move a shard that FSDP has offloaded onto its mesh's GPU.
+            result = torch.empty_like(like, dtype=piece.dtype, requires_grad=False)
+            local = result.to_local()  # type: ignore[attr-defined]
+        elif result is None:
+            result = local = torch.empty(size, dtype=piece.dtype, device=device)
         spans = [(max(a, b), min(a + m, b + n)) for a, m, b, n in zip(start, size, offset, piece.shape, strict=True)]
         if all(low < high for low, high in spans):
             source, target = (
                 tuple(slice(low - o, high - o) for (low, high), o in zip(spans, origin, strict=True))
                 for origin in (offset, start)
             )
-            result[target] = piece[source]
+            local[target] = piece[source]
             missing -= piece[source].numel()
         if not missing:
             break
     if result is None or missing:
         raise ValueError("its shards do not cover the tensor")
-    if sharded:
-        return DTensor.from_local(result, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
     return result
 
 
@@ -114,8 +131,8 @@ def _inspect(path: Path, peers: Peers, usable: Callable[[Manifest], bool]) -> tu
     if manifest is None:
         return None, f"{MANIFEST} is missing or altered"
     for rank in range(peers.rank, manifest.world_size, peers.world_size) if usable(manifest) else ():
-        for name in (f"rank-{rank}.json", f"rank-{rank}.safetensors"):
-            if _checksum(path / name) != manifest.files[name]:
+        for name in files_of(rank):
+            if name in manifest.files and _checksum(path / name) != manifest.files[name]:
                 return manifest, f"{name} is missing or altered"
     return manifest, None
 

@@ -7,17 +7,18 @@ import struct
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
 
 from hydra_launch.checkpoint import memory
-from hydra_launch.errors import UsageError
+from hydra_launch.checkpoint.digests import bytes_of
 from hydra_launch.pytorch import devices, private
 
 _CHUNK = 16 * 2**20
 
-_DTYPES = {
+DTYPES = {
     torch.float64: "F64",
     torch.float32: "F32",
     torch.float16: "F16",
@@ -46,71 +47,87 @@ class Staged:
     layout: Layout
     parts: list[torch.Tensor]  # whose bytes, in order, are its data
     is_copy: bool  # if not, they are the live tensors, and training must wait for the write
-    copied: Any = None  # a CUDA event
+    events: tuple[Any, Any] | None = None  # on the training's stream, before and after the copy
 
     def chunks(self) -> Iterator[memoryview | bytes]:
+        """Each is good until the next is asked for."""
         yield _header(self.layout)
-        stream = None
-        if self.copied:
-            devices.wait_for(self.copied)
-            stream = torch.cuda.Stream()
-        for part in self.parts:
-            if part.numel():
-                # On a stream of its own, so that the training's kernels do not queue behind the transfer.
-                with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
-                    flat = part.detach().resolve_conj().contiguous().view(-1).as_strided([part.numel()], [1])
-                    for piece in flat.view(torch.uint8).split(_CHUNK):
-                        yield piece.cpu().numpy().data
+        if self.events:
+            devices.wait_for(self.events[1])
+        for part in filter(torch.Tensor.numel, self.parts):
+            for piece in bytes_of(part).split(_CHUNK):
+                yield (self._fetch(piece) if devices.is_on_gpu(part) else piece).numpy().data
+
+    def seconds_on_stream(self) -> float:
+        """For which the copy held up the training's kernels. Known once it has been written."""
+        return self.events[0].elapsed_time(self.events[1]) / 1000 if self.events else 0
+
+    def _fetch(self, piece: torch.Tensor) -> torch.Tensor:
+        # Live tensors are read on the training's own stream, behind whatever still writes to them.
+        with devices.beside_the_training(piece.device) if self.is_copy else contextlib.nullcontext():
+            landed = _landing().flat[: len(piece)].copy_(piece, non_blocking=True)
+            devices.wait_for(devices.record_event(piece.device))
+        return landed
 
 
 class Stage:
     """Keeps its host buffers from one save to the next, since mapping and pinning memory cost more than the copy."""
 
     def __init__(self) -> None:
-        self._buffers: dict[bool, _HostBuffer] = {}
+        self._buffers: dict[bool, _HostBuffer] = {}  # by whether they take a GPU's tensors
         self.seconds_allocating = 0.0
 
     def stage(self, tensors: Mapping[str, torch.Tensor], copy: bool) -> Staged:
         """Without `copy`, or without room for one, the result refers to the live tensors."""
         # Wider types first keeps every tensor aligned, with no gaps between them.
-        ordered = sorted(tensors.items(), key=lambda item: (not item[1].is_cuda, -item[1].element_size()))
+        ordered = sorted(tensors.items(), key=lambda item: (not devices.is_on_gpu(item[1]), -item[1].element_size()))
         layout = [(name, tensor.dtype, tensor.shape) for name, tensor in ordered]
         live = [tensor for _, tensor in ordered]
-        if unsupported := {tensor.dtype for tensor in live} - _DTYPES.keys():
-            raise UsageError(f"a checkpoint cannot hold tensors of {unsupported.pop()}.")
-        on_gpu = sum(tensor.is_cuda for tensor in live)
+        on_gpu = sum(map(devices.is_on_gpu, live))
         groups = [(live[:on_gpu], layout[:on_gpu]), (live[on_gpu:], layout[on_gpu:])]
-        copies = [self._copy(*group) for group in groups if copy and group[0]]
-        if not copy or any(flat is None for flat in copies):
+        places = [self._place_for(*group) if group[0] else None for group in groups] if copy else []
+        if sum(place is not None for place in places) < sum(bool(group[0]) for group in groups) or not copy:
             return Staged(layout, live, is_copy=False)
-        copied = torch.cuda.current_stream(live[0].device).record_event() if on_gpu else None
-        return Staged(layout, [flat for flat in copies if flat is not None], True, copied)
+        events = None
+        with torch.no_grad():
+            if places[0]:
+                before = devices.record_event(live[0].device, timed=True)
+                private.copy_all(places[0].views, live[:on_gpu])
+                events = before, devices.record_event(live[0].device, timed=True)
+            if places[1]:
+                private.copy_all(places[1].views, live[on_gpu:])
+        return Staged(layout, [place.flat for place in places if place], True, events)
 
-    @torch.no_grad()
-    def _copy(self, tensors: list[torch.Tensor], layout: Layout) -> torch.Tensor | None:
-        size, first = sum(tensor.nbytes for tensor in tensors), tensors[0]
-        if first.is_cuda and memory.gpu_has_room(size, first.device):
-            flat = torch.empty(size, dtype=torch.uint8, device=first.device)
-            views = _views(flat, layout)
-        else:
-            buffer = self._buffers.get(first.is_cuda)
-            if buffer is None or buffer.capacity < size:
-                if buffer:
-                    self._buffers.pop(first.is_cuda).release()
-                del buffer
-                if not memory.host_has_room(size):
-                    return None
-                began = time.monotonic()
-                buffer = self._buffers[first.is_cuda] = _HostBuffer(size, pinned=first.is_cuda)
-                self.seconds_allocating += time.monotonic() - began
-            flat, views = buffer.flat[:size], buffer.views(layout)
-        private.copy_all(views, tensors)
-        return flat
+    def release(self) -> None:
+        while self._buffers:
+            self._buffers.popitem()[1].release()
+
+    def _place_for(self, tensors: list[torch.Tensor], layout: Layout) -> "_Place | None":
+        size, device, from_gpu = sum(_sizes(layout)), tensors[0].device, devices.is_on_gpu(tensors[0])
+        has_room = from_gpu and memory.gpu_has_room(size, device)
+        if has_room and (flat := devices.empty_on_gpu(size, device)) is not None:
+            return _Place(flat, _views(flat, layout))
+        if from_gpu in self._buffers and self._buffers[from_gpu].capacity < size:
+            self._buffers.pop(from_gpu).release()
+        if from_gpu not in self._buffers and memory.host_has_room(size):
+            began = time.monotonic()
+            with contextlib.suppress(OSError):  # a limit on its address space
+                self._buffers[from_gpu] = _HostBuffer(size, pin=from_gpu)
+            self.seconds_allocating += time.monotonic() - began
+        buffer = self._buffers.get(from_gpu)
+        return _Place(buffer.flat[:size], buffer.views(layout)) if buffer else None
+
+
+@dataclass(frozen=True)
+class _Place:
+    flat: torch.Tensor
+    views: list[torch.Tensor]  # of it, one for each tensor
 
 
 class _HostBuffer:
-    def __init__(self, size: int, pinned: bool) -> None:
-        self.capacity, self._pinned = size + size // 50 + 4096, pinned  # with a little room for state that grows
+    def __init__(self, size: int, pin: bool) -> None:
+        """Memory that cannot be pinned serves too, more slowly."""
+        self.capacity = size + size // 50 + 4096  # with a little room for state that grows
         pages = mmap.mmap(-1, self.capacity, flags=mmap.MAP_PRIVATE)
         # Without DONTFORK, every DataLoader worker that is forked makes the next save copy each page twice.
         for advice in ("MADV_DONTFORK", "MADV_HUGEPAGE"):
@@ -118,8 +135,7 @@ class _HostBuffer:
                 pages.madvise(getattr(mmap, advice))
         self.flat = torch.frombuffer(pages, dtype=torch.uint8)
         self.flat[:: mmap.PAGESIZE] = 0
-        if pinned:  # torch's own allocator would round up to a power of two
-            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(self.flat.data_ptr(), self.capacity, 0))
+        self._is_pinned = pin and devices.pin(self.flat)
         self._layout: Layout = []
         self._views: list[torch.Tensor] = []
 
@@ -129,8 +145,14 @@ class _HostBuffer:
         return self._views
 
     def release(self) -> None:
-        if self._pinned:
-            torch.cuda.cudart().cudaHostUnregister(self.flat.data_ptr())
+        if self._is_pinned:
+            devices.unpin(self.flat)
+
+
+@cache
+def _landing() -> _HostBuffer:
+    """Where each chunk comes down from a GPU."""
+    return _HostBuffer(_CHUNK, pin=True)
 
 
 def _views(flat: torch.Tensor, layout: Layout) -> list[torch.Tensor]:
@@ -145,7 +167,7 @@ def _sizes(layout: Layout) -> list[int]:
 def _header(layout: Layout) -> bytes:
     entries, offset = {}, 0
     for (name, dtype, shape), size in zip(layout, _sizes(layout), strict=True):
-        entries[name] = {"dtype": _DTYPES[dtype], "shape": shape, "data_offsets": (offset, offset + size)}
+        entries[name] = {"dtype": DTYPES[dtype], "shape": shape, "data_offsets": (offset, offset + size)}
         offset += size
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-(len(text) + 8) % 64)

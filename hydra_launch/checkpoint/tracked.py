@@ -2,21 +2,26 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+import itertools
+import json
+import os
+import sys
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from torch import nn
 from torch.optim import Optimizer
 
-from hydra_launch.checkpoint.encoding import Encoder, Node, decode
+from hydra_launch.checkpoint import optimizers
+from hydra_launch.checkpoint.digests import digest
+from hydra_launch.checkpoint.encoding import Encoder, Node, Read, decode
 from hydra_launch.errors import UsageError
+from hydra_launch.libraries import accelerate, peft, private_torchmetrics, zero
 from hydra_launch.pytorch import ddp, devices, rng
 from hydra_launch.pytorch.private import COMPILED_PREFIX
-
-# Fetches a tensor by name, laid out like the second argument. With False it may lend the file's own memory.
-Read = Callable[[str, Any, bool], torch.Tensor]
 
 
 def is_stateful(value: Any) -> bool:
@@ -28,8 +33,8 @@ def is_stateful(value: Any) -> bool:
 def stateful_parts(value: Any) -> Iterator[Any]:
     """The value itself, or the models, optimizers and the like in a tracked dict or list."""
     if is_stateful(value):
-        yield value
-    elif isinstance(value, dict | list):
+        yield accelerate.unwrapped(value)
+    elif isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:
             yield from stateful_parts(item)
 
@@ -40,7 +45,10 @@ def check(name: str, value: Any) -> None:
             f"run.track({name}=...) cannot restore a {type(value).__name__} in place.\n"
             f"Track a dict that holds it, and read it from there: state = {{'{name}': ...}}; run.track(state=state)"
         )
-    StateEncoder().encode(value, name)
+    encoder = StateEncoder()
+    encoder.encode(value, name)
+    for path in encoder.empty if os.environ.get("RANK", "0") == "0" else ():
+        print(f"warning: {path} has an empty state_dict, so tracking it saves nothing.", file=sys.stderr)
 
 
 def weights_of(module: nn.Module) -> dict[str, Any]:
@@ -62,31 +70,79 @@ def load_weights(module: nn.Module, weights: Mapping[str, Any]) -> None:
 
 
 class StateEncoder(Encoder):
-    """Also encodes objects that have a state of their own."""
+    """Also encodes objects that have a state of their own, and notes what it has met."""
 
     def __init__(self) -> None:
         super().__init__()
+        self.by_name: dict[str, dict[str, torch.Tensor]] = {}  # the tensors first met under each tracked name
+        self.optimizers: dict[str, list[Optimizer]] = collections.defaultdict(list)  # likewise
         self.buffers: set[int] = set()  # ids; these may differ between ranks in any model
+        self.empty: list[str] = []  # the paths of objects whose state is
+        self._weights: set[int] = set()  # ids, of all the models' tensors
+        self._trained: set[int] = set()
+        self._name = ""
         self._inside: str | None = None
+
+    def encode_each(self, state: Mapping[str, Any]) -> dict[str, Node]:
+        trees = {}
+        for self._name, value in state.items():
+            known = len(self.tensors)
+            trees[self._name] = self.encode(value, self._name)
+            self.by_name[self._name] = dict(itertools.islice(self.tensors.items(), known, None))
+        return trees
+
+    def resting(self) -> dict[str, torch.Tensor]:
+        """The models' tensors that no optimizer trains, and that may therefore never change."""
+
+        def is_trained(tensor: torch.Tensor) -> bool:
+            return tensor.requires_grad and (id(tensor) in self._trained or not self._trained)
+
+        return {
+            name: tensor
+            for name, tensor in self.tensors.items()
+            if not is_trained(tensor) and id(tensor) in self._weights
+        }
 
     def _rare(self, value: Any, path: str) -> Node:
         if not is_stateful(value) or self._inside:
             return super()._rare(value, path)
-        self._inside = path
+        self._inside, value = path, accelerate.unwrapped(value)
         try:
-            if isinstance(value, nn.Module):
-                weights = weights_of(value)
-                self.buffers.update(id(tensor) for tensor in weights.values() if not isinstance(tensor, nn.Parameter))
-                return {"module": self.encode(weights, path)}
-            state = rng.state_of(value) if isinstance(value, rng.GENERATORS) else value.state_dict()
-            return {"object": self.encode(state, path)}
+            return self._module(value, path) if isinstance(value, nn.Module) else self._object(value, path)
         finally:
             self._inside = None
 
+    def _module(self, module: nn.Module, path: str) -> Node:
+        weights = weights_of(module)
+        self._weights.update(map(id, weights.values()))
+        self.buffers.update(id(tensor) for tensor in weights.values() if not isinstance(tensor, nn.Parameter))
+        node = {"module": self.encode(weights, path)}
+        if totals := private_torchmetrics.totals_in(module):
+            node["metrics"] = self.encode(totals, f"{path}/@metrics")
+        elif not weights:
+            self.empty.append(path)
+        if adapter := peft.adapter_in(module, weights):
+            node["adapter"] = adapter
+        return node
+
+    def _object(self, value: Any, path: str) -> Node:
+        if isinstance(value, rng.GENERATORS):
+            return {"object": self.encode(rng.state_of(value), path)}
+        if isinstance(value, Optimizer):
+            self._trained.update(map(id, optimizers.parameters_of(value)))
+            value = zero.local_part(value)
+            self.optimizers[self._name].append(value)
+        state = value.state_dict()
+        is_switched_off = isinstance(value, torch.amp.GradScaler)  # or it would have a state
+        if isinstance(state, Mapping) and not state and not is_switched_off:
+            self.empty.append(path)
+        return {"object": self.encode(state, path)}
+
 
 class Restorer:
-    def __init__(self, read: Read) -> None:
-        self._read = read
+    def __init__(self, read: Read, spared: Collection[int] = ()) -> None:
+        """`spared` holds the ids of objects that are to stay as they are."""
+        self._read, self._spared = read, spared
         self._filled: dict[int, str] = {}  # by address, the name of what was put there
         self._refilled: dict[int, Any] = {}
 
@@ -108,9 +164,10 @@ class Restorer:
         if tag in ("module", "object"):
             if not is_stateful(live):
                 raise ValueError("it held an object with a state_dict, where there is none now")
-            self._load(live, content)
+            if id(live) not in self._spared:
+                self._load(accelerate.unwrapped(live), node)
         elif tag == "tensor" and isinstance(live, torch.Tensor):
-            saved = self._read(content, live, True)
+            saved = self.value(node, live)
             # At the start, one tensor may stand in two places that have since parted, as in best = model.state_dict().
             if (saved.shape, saved.dtype) != (live.shape, live.dtype) or not self._claim(live, content):
                 return saved
@@ -158,17 +215,22 @@ class Restorer:
         return True
 
     def _load(self, live: Any, node: Node) -> None:
+        content = next(iter(node.values()))
         if isinstance(live, rng.GENERATORS):
-            rng.restore(live, self.value(node))
+            rng.restore(live, self.value(content))
         elif isinstance(live, nn.Module):
-            load_weights(live, decode(node, self._lend, weights_of(live)))
+            load_weights(live, decode(content, self._lend, weights_of(live)))
+            if "metrics" in node:
+                private_torchmetrics.load_totals(live, self.value(node["metrics"]))
         elif isinstance(live, Optimizer):
-            # Its state may not exist yet, but is sharded as its parameters are.
-            parameters = [parameter for group in live.param_groups for parameter in group["params"]]
-            live.state.clear()  # or a GPU would have to hold it twice
-            live.load_state_dict(self.value(node, {"state": dict(enumerate(parameters))}))
+            optimizers.restore(zero.local_part(live), content, self._read)
+            zero.adopt_settings(live)
         else:
-            live.load_state_dict(self.value(node, live.state_dict()))
+            state = live.state_dict()
+            saved = self.value(content, state)
+            # A loader may keep a position for its next pass, so to give it the same one twice would spoil that pass.
+            if not (isinstance(live, Iterable) and state_digest(state) == state_digest(saved)):
+                live.load_state_dict(saved)
 
     def _lend(self, name: str, like: Any) -> torch.Tensor:
         """`load_state_dict` copies parameters and buffers itself, but may keep a module's extra state."""
@@ -178,3 +240,10 @@ class Restorer:
 
     def _claim(self, tensor: torch.Tensor, name: str) -> bool:
         return self._filled.setdefault(tensor.data_ptr() or id(tensor), name) == name
+
+
+def state_digest(value: Any) -> str:
+    """Of all that a checkpoint would hold of it."""
+    encoder = StateEncoder()
+    tree = encoder.encode(value, "")
+    return xxhash.xxh3_64_hexdigest(json.dumps([tree, *map(digest, encoder.tensors.values())]).encode())

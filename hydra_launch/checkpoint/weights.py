@@ -13,10 +13,12 @@ from torch.distributed.tensor import DTensor
 from hydra_launch.checkpoint.reader import Checkpoint, fitted, newest_whole
 from hydra_launch.checkpoint.tracked import Restorer, load_weights, weights_of
 from hydra_launch.errors import UsageError
+from hydra_launch.libraries import peft
 from hydra_launch.pytorch import devices
 from hydra_launch.pytorch.peers import Peers
 from hydra_launch.pytorch.private import COMPILED_PREFIX
 from hydra_launch.runs.checkpoints import locate_weights
+from hydra_launch.runs.files import write_json
 
 
 class InitialWeights:
@@ -87,8 +89,8 @@ def _models(checkpoint: Checkpoint) -> list[str]:
     return [name for name, tree in checkpoint.trees.items() if isinstance(tree, dict) and "module" in tree]
 
 
-def export(source: Path, file: Path, name: str | None) -> str:
-    """Writes one model whole, under the keys that it has when bare. Returns what was written."""
+def export(source: Path, target: Path, name: str | None) -> str:
+    """Writes one model whole, under the keys that it has when bare, or its adapter. Returns what was written."""
     paths = locate_weights(source)
     checkpoint = None if paths[0].is_file() else newest_whole(paths, Peers(0, 1), torch.device("cpu"))
     if checkpoint is None:
@@ -99,9 +101,26 @@ def export(source: Path, file: Path, name: str | None) -> str:
         raise UsageError(
             f"{checkpoint.path} has no model '{name}'. Choose with --model from: {', '.join(models) or 'none'}."
         )
-    weights = Restorer(checkpoint.read).value(checkpoint.trees[name]["module"])
+    tree, restorer = checkpoint.trees[name], Restorer(checkpoint.read)
+    if "adapter" in tree and target.suffix != ".safetensors":
+        nodes, adapter = dict(tree["module"]["dict"]), tree["adapter"]
+        _save({key: restorer.value(nodes[ours]) for key, ours in adapter["keys"].items()}, target / peft.WEIGHTS_FILE)
+        write_json(target / peft.CONFIG_FILE, adapter["config"])
+        return f"the adapter of '{name}' at step {checkpoint.step}"
+    if target.is_dir():
+        raise UsageError(f"{target} is a folder, and '{name}' has no PEFT adapter. Name a file like model.safetensors.")
+    _save(restorer.value(tree["module"]), target)
+    return f"'{name}' at step {checkpoint.step}"
+
+
+def _save(weights: dict[str, Any], file: Path) -> None:
     if others := [key for key, value in weights.items() if not isinstance(value, torch.Tensor)]:
         raise UsageError(f"{others[0]} is not a tensor, so safetensors cannot hold it.")
-    file.parent.mkdir(parents=True, exist_ok=True)
-    safetensors.torch.save_file(weights, file, metadata={"format": "pt"})
-    return f"'{name}' at step {checkpoint.step}"
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.touch()
+        ordinary = file.stat().st_mode  # safetensors would leave it readable by its owner alone
+        safetensors.torch.save_file({key: value.contiguous() for key, value in weights.items()}, file, {"format": "pt"})
+        file.chmod(ordinary)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise UsageError(f"cannot write {file}: {error}") from error

@@ -9,17 +9,21 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
-from hydra_launch.checkpoint.manifest import Manifest, Purpose
+from hydra_launch.checkpoint.digests import digest
+from hydra_launch.checkpoint.frozen import Frozen, FrozenFile
+from hydra_launch.checkpoint.manifest import Manifest, Purpose, files_of
 from hydra_launch.checkpoint.shares import Share, share_of
 from hydra_launch.checkpoint.staging import Stage, Staged
 from hydra_launch.protocol import Saved, SaveFailed
 from hydra_launch.pytorch.peers import Peers
 from hydra_launch.runs import checkpoints
+from hydra_launch.runs.files import sync
 from hydra_launch.runs.lease import Lease
 
 _TOLERATED_FAILURES = 2  # background saves in a row; a disk that is full for a moment need not end the attempt
@@ -29,8 +33,13 @@ _TOLERATED_FAILURES = 2  # background saves in a row; a disk that is full for a 
 class PendingSave:
     share: Share
     staged: Staged
+    frozen: FrozenFile | Staged | None  # to be linked, or written
     taken_at: float
     stall: float
+
+    @property
+    def is_copy(self) -> bool:
+        return self.staged.is_copy and (self.frozen.is_copy if isinstance(self.frozen, Staged) else True)
 
 
 @dataclass(frozen=True)
@@ -46,8 +55,9 @@ class Writer:
     def __init__(self, peers: Peers, lease: Lease | None, report: Callable[[Saved | SaveFailed], None]) -> None:
         """Rank 0, and no other, has the `lease`: it begins each draft, and commits it."""
         self._peers, self._lease, self._report, self._stage = peers, lease, report, Stage()
+        self.frozen, self._frozen_stage = Frozen(), Stage()
         self._thread: threading.Thread | None = None
-        self._failure: Exception | None = None
+        self._failure: str | None = None  # not the exception, whose traceback would hold on to the copy
         self._failures = 0
         self.stall = self.write_time = 0.0  # of the last save
         self.total_stall = 0.0
@@ -65,19 +75,27 @@ class Writer:
         asked = time.monotonic()
         self.wait()
         if self._failure and self._failures > _TOLERATED_FAILURES:
-            raise self._failure
+            raise OSError(self._failure)
         began = time.monotonic() - self._stage.seconds_allocating
-        share = share_of(state, replicated, self._peers)
+        digest_of = cache(digest)
+        share = share_of(state, replicated, self._peers, digest_of)
+        resting = {name: tensor for name, tensor in share.tensors.items() if name in share.resting}
+        share.frozen = self.frozen.unchanged(resting, digest_of)
+        unchanged = {name: share.tensors.pop(name) for name in share.frozen}
         staged = self._stage.stage(share.tensors, copy)
         share.tensors = {}
+        # What later saves will cost, which have their buffers and their frozen file already.
+        stall = time.monotonic() - self._stage.seconds_allocating - began
+        frozen: FrozenFile | Staged | None = None
+        if unchanged:
+            frozen = self.frozen.file_with(share.frozen) or self._frozen_stage.stage(unchanged, copy)
         self.total_stall += time.monotonic() - asked
-        # What later saves will cost, which have their buffers already.
-        return PendingSave(share, staged, time.time(), time.monotonic() - self._stage.seconds_allocating - began)
+        return PendingSave(share, staged, frozen, time.time(), stall)
 
     def write(self, pending: PendingSave, destination: Destination, urgent: bool) -> None:
         """An `urgent` save is on disk when this returns."""
         self.stall = pending.stall
-        if pending.staged.is_copy and not urgent:
+        if pending.is_copy and not urgent:
             self._thread = threading.Thread(target=self._try, args=(pending, destination), name="checkpoint")
             self._thread.start()
             return
@@ -85,7 +103,7 @@ class Writer:
         self.stall += self.write_time
         self.total_stall += self.write_time
         if self._failure and urgent:
-            raise self._failure
+            raise OSError(self._failure)
 
     def _try(self, pending: PendingSave, destination: Destination) -> None:
         began, path = time.monotonic(), destination.path
@@ -94,11 +112,20 @@ class Writer:
             files = self._together(lambda: self._write_share(pending, Path(draft)))
             self._on_rank_zero(lambda lease: self._commit(pending, destination, files, lease, began))
             self._failure, self._failures = None, 0
+            self._note_success(pending, path, files[self._peers.rank])
         except Exception as error:
-            self._failure, self._failures = error, self._failures + 1
+            self._failure, self._failures = str(error), self._failures + 1
             if self._lease:
                 self._abandon(path, error, self._lease)
+        self._frozen_stage.release()
         self.write_time = time.monotonic() - began
+
+    def _note_success(self, pending: PendingSave, path: Path, checksums: dict[str, str]) -> None:
+        on_stream = pending.staged.seconds_on_stream()
+        self.stall += on_stream
+        self.total_stall += on_stream
+        if (name := files_of(self._peers.rank)[2]) in checksums:
+            self.frozen.file = FrozenFile(path / name, checksums[name], pending.share.frozen)
 
     def _together(self, work: Callable[[], Any]) -> list[Any]:
         """Every rank's result. If one rank fails, all do."""
@@ -116,12 +143,18 @@ class Writer:
         return self._together(lambda: work(self._lease) if self._lease else None)[0]
 
     def _write_share(self, pending: PendingSave, draft: Path) -> dict[str, str]:
-        share, stem = pending.share, f"rank-{self._peers.rank}"
-        tree = json.dumps({"state": share.trees, "shards": share.shards, "on_gpu": share.on_gpu}).encode()
-        return {
-            f"{stem}.safetensors": _write_file(draft / f"{stem}.safetensors", pending.staged.chunks()),
-            f"{stem}.json": _write_file(draft / f"{stem}.json", [tree]),
+        share, (index, tensors, frozen) = pending.share, files_of(self._peers.rank)
+        tree = {"state": share.trees, "shards": share.shards, "on_gpu": share.on_gpu, "frozen": share.frozen}
+        checksums = {
+            tensors: _write_file(draft / tensors, pending.staged.chunks()),
+            index: _write_file(draft / index, [json.dumps(tree).encode()]),
         }
+        if isinstance(pending.frozen, FrozenFile):
+            _link(pending.frozen.path, draft / frozen)
+            checksums[frozen] = pending.frozen.checksum
+        elif pending.frozen:
+            checksums[frozen] = _write_file(draft / frozen, pending.frozen.chunks())
+        return checksums
 
     def _commit(
         self, pending: PendingSave, destination: Destination, files: list[dict[str, str]], lease: Lease, began: float
@@ -133,10 +166,12 @@ class Writer:
             purpose=destination.purpose(),
             files={name: checksum for of_rank in files for name, checksum in of_rank.items()},
             owners=pending.share.owners,
+            apart=pending.share.apart,
         )
         _write_file(checkpoints.draft_of(path, lease) / checkpoints.MANIFEST, [manifest.to_bytes()])
         checkpoints.commit(path, lease)
-        self._report(Saved(path.name, manifest.step, pending.taken_at, pending.stall, time.monotonic() - began))
+        stall = pending.stall + pending.staged.seconds_on_stream()
+        self._report(Saved(path.name, manifest.step, pending.taken_at, stall, time.monotonic() - began))
         checkpoints.prune(path, destination.keep, lease)
 
     def _abandon(self, path: Path, error: Exception, lease: Lease) -> None:
@@ -145,6 +180,14 @@ class Writer:
         print(f"warning: {path.name} was not saved: {error}", file=sys.stderr)
         shutil.rmtree(checkpoints.draft_of(path, lease), ignore_errors=True)
         self._report(SaveFailed(path.name, str(error)))
+
+
+def _link(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # it may be a colleague's file
+        shutil.copyfile(source, target)
+        sync(target)
 
 
 def _write_file(path: Path, chunks: Iterable[memoryview | bytes]) -> str:

@@ -12,7 +12,7 @@ COMMANDS = {
     "cancel": "save and stop a run or a sweep",
     "resume": "continue, extend or move a run or a sweep",
     "report": "where the GPU time went, with a page of curves",
-    "export": "a run's weights as one safetensors file",
+    "export": "a run's weights as one safetensors file, or its PEFT adapter",
     "drill": "prove that your run survives a requeue",
     "profile": "write a Slurm profile for this cluster, or check one",
     "init": "start a project in this folder",
@@ -95,7 +95,11 @@ def command_parser(command: str) -> argparse.ArgumentParser:
             add("--json", action="store_true", help="print the figures as JSON")
             add("-o", "--output", metavar="FILE", help="where the page goes (default: report.html in RUN)")
         case "export":
-            add("file", metavar="FILE")
+            add(
+                "file",
+                metavar="FILE",
+                help="NAME.safetensors for the whole model; any other name is a folder for a PEFT adapter",
+            )
             add("--model", metavar="NAME", help="its name in run.track, if there are several")
         case "drill":
             add("overrides", nargs="*", metavar="key=value", help="as for a launch")

@@ -1,5 +1,6 @@
 """`hydra-launch drill`: runs the user's code undisturbed, then with a stop and a kill, and compares the two."""
 
+import itertools
 import os
 import sys
 import tempfile
@@ -15,9 +16,11 @@ from hydra_launch.errors import UsageError
 from hydra_launch.protocol import DRILL_VARIABLE, DrillCues, encode
 from hydra_launch.results.status import State, statuses
 from hydra_launch.results.traces import Piece, Trace
+from hydra_launch.runs import checkpoints
+from hydra_launch.runs.attempt import Cause
 from hydra_launch.runs.files import tail
 from hydra_launch.runs.folder import RunFolder
-from hydra_launch.runs.history import Launch
+from hydra_launch.runs.history import History, Launch
 from hydra_launch.submit import folders, local
 from hydra_launch.submit.plan import plan
 
@@ -56,29 +59,49 @@ def _drill(point: Point, scratch: Path, seconds: float) -> int:
 
     cues = _cues(calm)
     say(f"Again, with a stop after step {cues.stop}, a save after {cues.save} and a kill after {cues.kill}...")
-    _train(point, scratch / "disturbed", cues)
+    stopped = _train(point, scratch / "disturbed", cues)
+    if stopped.steps >= calm.steps or not checkpoints.saved(stopped.history.run.checkpoints):
+        raise _Failed(f"the stop after step {cues.stop} did not take effect: the run went on, or did not save.")
     rough = _train(point, scratch / "disturbed", cues)
+    _check_kill(rough.history, cues)
     if rough.steps != calm.steps:
         raise _Failed(f"after the interruptions the run ended at step {rough.steps}, not {calm.steps}.")
 
     unsteady: dict[Piece, int] = {}
+    repeated = calm
     if calm.differences(rough):
         say("They differ. Training undisturbed once more, to see whether the resume is to blame...")
-        unsteady = calm.differences(_train(point, scratch / "repeated", DrillCues(calm.steps)))
+        repeated = _train(point, scratch / "repeated", DrillCues(calm.steps))
+        unsteady = calm.differences(repeated)
     if broken := calm.differences(rough, ignoring=unsteady):
-        raise _Failed(f"the resume is not exact.\n{_first(broken)}\nLikely cause: {_likely_cause(broken)}")
-    if any(kind != "metric" for kind, _ in unsteady):
+        resumed_at = 1 + (stopped.history.attempts[-1].saved_step or 0)
+        carried = calm.carried_differently(rough, resumed_at) - calm.carried_differently(repeated, resumed_at)
+        cause = _likely_cause(broken, rough.history.not_exact, sorted(carried))
+        raise _Failed(f"the resume is not exact.\n{_first(broken)}\nLikely cause: {cause}")
+    if any(kind in ("data", "tracked") for kind, _ in unsteady):
         raise _Failed(
             f"the code is nondeterministic: two undisturbed runs differ as well.\n{_first(unsteady)}\n"
             "All that repeats without a resume also repeats with one. Look for a generator with no seed, and for\n"
             "nondeterministic kernels: torch.use_deterministic_algorithms(True)."
         )
+    if rough.history.not_exact:
+        say(f"All matches here, but `status` will call a resumed run not exact: {rough.history.not_exact}.")
     if unsteady:
         say(f"Left out, as they differ between any two runs: {', '.join(name for _, name in unsteady)}.")
     crossed = any((cues.stop or 0) < step < calm.steps for step in calm.boundaries)
     reach = "across an epoch boundary" if crossed else "within one epoch (a larger --seconds may reach the next)"
     say(f"PASSED: state and metrics match at each of {calm.steps} steps, {reach}.")
     return 0
+
+
+def _check_kill(history: History, cues: DrillCues) -> None:
+    """It must have ended an attempt, and the next must have begun from the save before it."""
+    for killed, following in itertools.pairwise(history.attempts):
+        if killed.ending and killed.ending.cause is Cause.KILLED:
+            if (following.first_step or 0) < (cues.save or 0):
+                raise _Failed(f"the save after step {cues.save} did not take effect.")
+            return
+    raise _Failed(f"the kill after step {cues.kill} did not take effect.")
 
 
 def _cues(calm: Trace) -> DrillCues:
@@ -102,7 +125,7 @@ def _train(point: Point, folder: Path, cues: DrillCues) -> Trace:
         raise _Failed(
             f"the {folder.name} run failed: {status.error}\n{status.traceback or tail(status.run.rank_log(0))}"
         )
-    return Trace.of(status.run, point.settings.world_size)
+    return Trace.of(status.history, point.settings.world_size)
 
 
 def _first(differences: dict[Piece, int]) -> str:
@@ -119,15 +142,25 @@ def _first(differences: dict[Piece, int]) -> str:
     )
 
 
-def _likely_cause(differences: dict[Piece, int]) -> str:
+def _likely_cause(differences: dict[Piece, int], not_exact: str | None, carried: list[str]) -> str:
     step = min(differences.values())
     first = {kind for (kind, _), at in differences.items() if at == step}
     untracked = {name: at for (kind, name), at in differences.items() if kind == "untracked"}
-    if untracked:
-        names = [name for name, at in untracked.items() if at == min(untracked.values())]
-        return f"{' and '.join(names)} {'is' if len(names) == 1 else 'are'} not tracked. See run.track."
+    names = [name for name, at in untracked.items() if at == min(untracked.values())]
+    not_tracked = f"{' and '.join(names)} {'is' if len(names) == 1 else 'are'} not tracked"
+    # Other data makes every variable differ that follows the training.
     if "data" in first:
-        return "the data draws on a private random generator or other state. Track it, or use run.loader."
+        aside = f" Besides, {not_tracked}." if names else ""
+        return f"the data draws on a private random generator or other state. Track it, or use run.loader.{aside}"
+    if not_exact:
+        return f"{not_exact.partition(': ')[2]}."
+    if names:
+        return f"{not_tracked}. See run.track."
+    if carried:
+        return f"a step reads what an earlier one left in one of: {', '.join(carried)}. Keep that in a tracked dict."
     if first == {"metric"}:
         return "that metric comes from a total or a model that is not tracked. Keep totals in a tracked dict."
-    return "a step depends on something untracked, such as a counter, a private random generator or a second loader."
+    return (
+        "a step depends on something untracked, such as a counter or a private random generator.\n"
+        "The index of enumerate(run.steps(loader)) begins at 0 again: write run.steps(enumerate(loader))."
+    )

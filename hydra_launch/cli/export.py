@@ -16,7 +16,7 @@ def export(args: argparse.Namespace) -> int:
         source = lookup_one(args.run).path
     if SweepFolder(source).exists():
         raise UsageError(f"{args.run} is a sweep. Name one of its runs.")
-    if file.is_dir() or file.suffix in (".pt", ".pth", ".ckpt", ".bin"):
+    if file.suffix in (".pt", ".pth", ".ckpt", ".bin"):
         raise UsageError(f"export writes one safetensors file. In place of {file}, name one like model.safetensors.")
     locate_weights(source)  # a mistake is told before torch takes its seconds to load
     from hydra_launch.checkpoint import weights

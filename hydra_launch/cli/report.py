@@ -41,6 +41,9 @@ def report(args: argparse.Namespace) -> int:
     say(f"GPU time allocated  {spoken(totals['allocated']):>9}")
     for use, time, share in _shares(totals):
         say(f"  {use:18}{time:>9}  {share:6.1%}")
+    for status in found:
+        if status.history.not_exact:
+            say(f"Not exact: {shown(status.run.path)}, {status.history.not_exact}")
     say(f"Time queued         {spoken(totals['queued']):>9}\nPage: {shown(page)}")
     return 0
 
@@ -80,7 +83,8 @@ def _attempts(status: Status) -> list[dict[str, Any]]:
             "from step": attempt.first_step,
             "to step": attempt.step,
             "seconds": round(attempt.seen - attempt.began),
-            "ending": str(attempt.ending or "under way"),
+            "ending": ". ".join(filter(None, [str(attempt.ending or "under way"), attempt.unsaved_stop])),
+            "resume": f"not exact: {attempt.not_exact}" if attempt.not_exact else None,
         }
         for attempt in status.history.attempts
     ]

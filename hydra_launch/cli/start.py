@@ -5,6 +5,7 @@ import signal
 
 from hydra_launch.cli.display import Display, wait_for
 from hydra_launch.cli.text import counted, say, shown
+from hydra_launch.config.secrets import masked_config, masked_text
 from hydra_launch.config.units import spoken
 from hydra_launch.config.yaml_files import YamlWriter
 from hydra_launch.results.status import State, Status, statuses, tally
@@ -22,9 +23,10 @@ def dry_run(plan: Plan) -> int:
             + "".join(f"#   {planned.run.path.name}\n" for planned in plan.runs[:100])
         )
     for first in plan.runs[:1]:
-        say(f"# {first.run.config}\n{YamlWriter()(first.point.config | {'output_dir': str(first.run.path)})}")
+        config = masked_config(first.point.config) | {"output_dir": str(first.run.path)}
+        say(f"# {first.run.config}\n{YamlWriter()(config)}")
     for batch in cluster.batches(plan, dry=True):
-        say(f"# {batch.submission.script}\n{batch.script}")
+        say(f"# {batch.submission.script}\n{masked_text(batch.script)}")
     return 0
 
 
@@ -48,6 +50,9 @@ def start(plan: Plan, wait: bool) -> int:
                 folders.claim(planned, Launch.by_this_process())
         if batches:
             _say_submitted(plan, batches, job_ids, limit)
+
+        if plan.has_secret:
+            say(f"The config holds a secret, so only you can open {shown(plan.root)}.")
 
     awaited = [planned.run for planned in (plan.runs if wait else here)]
     awaited += [status.run for status in plan.skipped if wait and status.is_live]
@@ -91,6 +96,8 @@ def _say_submitted(plan: Plan, batches: list[cluster.Batch], job_ids: list[str],
             + (f" ({size}, {time_limit})" if alike else "")
         )
     say(f"{'Sweep' if plan.is_sweep else 'Run'} folder: {shown(plan.root)}")
+    if any(batch.profile.leaves_cores_to_slurm for batch in batches):
+        say("Slurm's default is one CPU core for each GPU, which is too few to load data. See slurm.cpus_per_task.")
     if limit:
         left = sum(len(batch.runs) for batch in batches) - len(job_ids)
         say(f"A submit limit ({limit}) kept {counted(left, 'run')} out. Later: hydra-launch resume {shown(plan.root)}")
@@ -109,6 +116,8 @@ def _conclude(plan: Plan, found: list[Status], stopped_by: int | None) -> int:
         )
     elif found[0].state is State.COMPLETED:
         say(f"Completed.{_result(found[0])}")
+        if found[0].history.not_exact:
+            say(f"Not exact: {found[0].history.not_exact}.")
     else:
         say(f"Stopped at step {found[0].history.step}. To continue: hydra-launch resume {shown(plan.root)}")
     if all(status.state is State.COMPLETED for status in found):

@@ -12,7 +12,7 @@ from hydra_launch.cli.text import harmless, number, pairs, say, shown
 from hydra_launch.errors import UsageError, suggestion
 from hydra_launch.results.lookup import lookup, runs_of
 from hydra_launch.results.status import State, Status, metric_of, statuses, tally
-from hydra_launch.runs.attempt import STARTS_OVER
+from hydra_launch.runs.attempt import STARTS_OVER, Attempt
 from hydra_launch.runs.folder import OUTPUTS, find_runs
 
 _RECENT = 20
@@ -75,6 +75,8 @@ def as_json(status: Status) -> dict[str, Any]:
         "step": history.step,
         "attempts": len(history.attempts),
         "steps_redone": history.steps_redone,
+        "exact": history.not_exact is None,
+        "not_exact": history.not_exact,
         "overrides": status.run.record.overrides,
         "error": status.error,
         "traceback": status.traceback or None,
@@ -100,6 +102,11 @@ def _steps(status: Status) -> str:
     )
 
 
+def _attempt(attempt: Attempt) -> str:
+    ending = f"{attempt.ending or 'under way'}" + (f", at step {attempt.step}" if attempt.step else "")
+    return ". ".join(filter(None, [ending, attempt.unsaved_stop]))
+
+
 def _details(status: Status) -> str:
     history = status.history
     redone = "unknown how many" if history.steps_redone is None else history.steps_redone
@@ -108,13 +115,11 @@ def _details(status: Status) -> str:
         "run": shown(status.run.path),
         "state": status.state.value + (f" (job {status.job_id})" if status.job_id else ""),
         "step": _steps(status) + (f" ({redone} redone)" if len(history.attempts) > 1 else ""),
+        "not exact": history.not_exact,
         "overrides": " ".join(status.run.record.overrides),
         "metrics": pairs(status.metrics, 12),
         "result": "" if status.result is None else json.dumps(status.result)[:500],
-        **{
-            f"attempt {a.number}": f"{a.ending or 'under way'}" + (f", at step {a.step}" if a.step else "")
-            for a in history.attempts[-10:]
-        },
+        **{f"attempt {a.number}": _attempt(a) for a in history.attempts[-10:]},
         "error": status.error,
         "note": STARTS_OVER if starts_over and status.state is not State.COMPLETED else "",
     }
@@ -141,6 +146,7 @@ def columns_of(found: list[Status], sort: str | None, most: int = 4) -> list[dic
             "job": status.job_id,
             "step": _steps(status),
             "attempts": len(status.history.attempts),
+            "exact": "no" if status.history.not_exact else None,
         }
         scores = {metric: numbers.get(metric) for metric in metrics if metric not in name | standing}
         rows.append(name | standing | scores | {"cause of failure": status.error})

@@ -21,6 +21,7 @@ from hydra_launch.config.freeze import escaped
 from hydra_launch.config.layout import BUNDLED, user_configs
 from hydra_launch.config.overrides import apply_overrides, plain, spelled
 from hydra_launch.config.private_hydra import Loader, Repository, config_loader, repository_of
+from hydra_launch.config.profile import gpus_in_gres
 from hydra_launch.config.settings import resolved, resolving
 from hydra_launch.config.yaml_files import read_yaml
 from hydra_launch.errors import UsageError, suggestion
@@ -183,6 +184,10 @@ def complete_profile(config: DictConfig) -> None:
     written = {str(key).replace("-", "_"): value for key, value in plain(config.slurm).items()}
     profile = keys.PROFILE | dict.fromkeys(keys.COMMON_OPTIONS)
     profile |= {key: value for key, value in written.items() if value is not None or key not in profile}
+    if count := gpus_in_gres(profile):
+        if isinstance(profile["ngpus"], int) and profile["ngpus"] != count:
+            raise UsageError(f"slurm.gres asks for {count} GPUs, and slurm.ngpus for {profile['ngpus']}. Keep one.")
+        profile["ngpus"] = profile["ngpus"] or count
     for alias, key in keys.ALIASES.items():
         name = alias.removeprefix("slurm.")
         if profile[name] not in (None, f"${{{key}}}"):

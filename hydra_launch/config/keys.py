@@ -17,6 +17,7 @@ LAUNCH: dict[str, Any] = {
     "hang_timeout": "auto",
     "start_timeout": "5m",
     "objective": None,
+    "wandb": None,
 }
 
 TOP: dict[str, Any] = {

@@ -9,9 +9,10 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, OverrideType
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import ConfigAttributeError, ConfigKeyError
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, GrammarParseError
 
 from hydra_launch.config import keys, private_hydra
+from hydra_launch.config.profile import gpus_in_gres
 from hydra_launch.errors import UsageError, nearest
 
 
@@ -64,6 +65,8 @@ def apply_overrides(config: DictConfig, overrides: Sequence[Override], groups: S
             override = override if override.is_delete() else dataclasses.replace(override, type=OverrideType.FORCE_ADD)
         try:
             private_hydra.apply_override(config, override)
+        except GrammarParseError as error:
+            raise UsageError(f"cannot read {override.input_line}: {str(error).splitlines()[0]}") from error
         except HydraException as error:
             if isinstance(error.__cause__, ConfigAttributeError | ConfigKeyError):
                 meant = nearest(key, [*dict(keys.flatten(plain(config))), *groups])
@@ -71,6 +74,9 @@ def apply_overrides(config: DictConfig, overrides: Sequence[Override], groups: S
                 raise UsageError(f"there is no key '{key}'. {advice}") from error
             detail = f": {str(error.__cause__).splitlines()[0]}" if error.__cause__ else ""
             raise UsageError(f"{error}{detail}") from error
+    given = {override.key_or_group for override in overrides}
+    if "slurm.gres" in given and "num_gpus" not in given:
+        config.num_gpus = gpus_in_gres(plain(config.slurm)) or config.num_gpus
 
 
 # Added as a new key, a typo of one of these would quietly train in the wrong place.

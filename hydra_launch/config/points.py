@@ -4,11 +4,9 @@ Hydra needs tens of milliseconds to compose a config. So it is asked once for ea
 config, and plain values are then set on the result.
 """
 
-import contextlib
 import dataclasses
 import itertools
 import math
-import pkgutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,13 +19,16 @@ from hydra_launch.config.compose import Composer, is_option
 from hydra_launch.config.freeze import dotted, freeze, replaced, resolver_calls
 from hydra_launch.config.overrides import apply_overrides, plain, spelled
 from hydra_launch.config.private_hydra import value_as_parsed, with_value
+from hydra_launch.config.references import check_references
+from hydra_launch.config.secrets import has_secret
 from hydra_launch.config.settings import Settings, resolving, settings_of
+from hydra_launch.config.value_types import types_in
 from hydra_launch.errors import UsageError
 
 MAX_POINTS = 10_000
 
 # Other keys are derived from these while composing.
-_SHAPING = {"entry", "script", "config_file", "eval_only", "opts", "output_dir", "slurm.setup"}
+_SHAPING = {"entry", "script", "config_file", "eval_only", "opts", "output_dir", "slurm.setup", "slurm.gres"}
 
 _HYDRA_DEFAULT_DIRS = ("outputs/${now:%Y-%m-%d}/${now:%H-%M-%S}", "multirun/${now:%Y-%m-%d}/${now:%H-%M-%S}")
 
@@ -41,7 +42,8 @@ class Point:
     settings: Settings
     output_dir: str | None
     hydra: dict[str, Any]
-    types: dict[str, str]  # the dataclass behind each structured node
+    types: dict[str, str]  # the dataclass behind each structured node, and the enum behind a value
+    has_secret: bool = False
 
 
 def expand(
@@ -130,7 +132,9 @@ class _Base:
         self.output_dir = _output_dir(config, sweep)
         self.plain = plain(config)
         self.hydra = _hydra_node(self.plain.pop("hydra"))
-        self.types = dict(_types(config))
+        self.types = dict(types_in(config))
+        self.has_secret = has_secret([self.plain, self.hydra["job"]["env_set"]])
+        check_references(self.plain)
         self.config = config
         self.overrides = overrides
         # The folder is not known yet, so whatever is computed from it is left for the node.
@@ -159,6 +163,7 @@ class _Base:
             output_dir=self.output_dir,
             hydra=self.hydra,
             types=self.types,
+            has_secret=self.has_secret or has_secret([str(override.input_line) for override in values]),
         )
 
     def _set(self, override: Override) -> Any:
@@ -206,15 +211,3 @@ def _hydra_node(hydra: dict[str, Any]) -> dict[str, Any]:
     env_set = {name: value for name, value in job["env_set"].items() if name not in job["env_copy"]}
     unused = ("help", "hydra_help", "hydra_logging", "sweeper", "launcher")
     return {key: value for key, value in hydra.items() if key not in unused} | {"job": job | {"env_set": env_set}}
-
-
-def _types(config: DictConfig, prefix: str = "") -> Iterator[tuple[str, str]]:
-    """A class made inside a function has no name by which a rank could find it, so its node arrives untyped."""
-    if (kind := OmegaConf.get_type(config)) and kind is not dict:
-        name = f"{kind.__module__}:{kind.__qualname__}"
-        with contextlib.suppress(ValueError, AttributeError, ImportError):
-            if pkgutil.resolve_name(name) is kind:
-                yield prefix.rstrip("."), name
-    for key, value in config.items_ex(resolve=False):
-        if isinstance(value, DictConfig) and key != "hydra":
-            yield from _types(value, f"{prefix}{key!s}.")

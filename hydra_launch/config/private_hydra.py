@@ -14,6 +14,7 @@ from hydra._internal.core_plugins.file_config_source import FileConfigSource
 from hydra._internal.hydra import Hydra
 from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.types import Override, ValueType
 from hydra.plugins.config_source import ConfigResult
 from hydra.types import HydraContext
@@ -41,6 +42,12 @@ def config_loader(folders: Sequence[str]) -> Loader:
         search_path.prepend(provider="hydra_launch", path=folder, anchor=SearchPathQuery(provider="schema"))
     SourcesRegistry.instance().types["file"] = _FileSource
     return ConfigLoaderImpl(search_path)
+
+
+def become_global(app_name: str, folders: Sequence[str]) -> None:
+    """So that `hydra.compose` looks in `folders`."""
+    GlobalHydra.instance().clear()
+    GlobalHydra.instance().initialize(Hydra(app_name, config_loader(folders)))
 
 
 def repository_of(loader: Loader, config_name: str | None) -> Repository:

@@ -11,6 +11,7 @@ from hydra_launch.config import keys, units
 from hydra_launch.errors import UsageError
 
 _GPU_REQUESTS = ("gres", "gpus-per-node", "gpus-per-task", "gpus", "none")
+_GPUS = re.compile(r"(?:gres[/:])?gpu(?::(?P<type>(?!\d+$)[^:]+))?(?::(?P<count>\d+))?")
 
 _RESERVED = {
     **dict.fromkeys(("ntasks", "ntasks_per_node", "ntasks_per_gpu"), "There is one task per GPU: set num_gpus."),
@@ -42,6 +43,10 @@ class Profile:
     def warning_lead(self) -> int:
         """Seconds from Slurm's warning to the limit. A lead as long as the limit would have it warn at once."""
         return max(1, int(min(self.signal_delay, (self.time_limit or math.inf) / 2)))
+
+    @property
+    def leaves_cores_to_slurm(self) -> bool:
+        return self.wants_gpus and not any(map(self.option, ("cpus-per-task", "cpus-per-gpu", "exclusive", "mincpus")))
 
     def option(self, name: str) -> str | bool | None:
         return dict(self.options).get(name)
@@ -106,10 +111,11 @@ def _time_limit(values: Mapping[str, Any], options: dict[str, Any]) -> float | N
 
 def _ask_for_gpus(section: keys.Section, options: dict[str, Any], num_gpus: int, num_machines: int) -> None:
     request = section.choice("gpu_request", _GPU_REQUESTS)
-    kind = f"{section.values['gpu_type']}:" if section.text("gpu_type") else ""
-    gres = _listed(options.get("gres"))
-    if request != "none" and any(re.search(r"(^|,)gpu\b", item) for item in gres):
-        raise UsageError("slurm.gres asks for GPUs, and so does num_gpus. Use slurm.gpu_type, or gpu_request=none.")
+    gpu_type, gres = section.text("gpu_type"), _resources(options.get("gres"))
+    if named := _gpus_named(section.values):  # its count has become the default of num_gpus
+        gpu_type, gres = gpu_type or named["type"], [item for item in gres if item != named[0]]
+        options["gres"] = gres or None
+    kind = f"{gpu_type}:" if gpu_type else ""
     if request == "gres":
         options["gres"] = [f"gpu:{kind}{num_gpus}", *gres]
     elif request != "none":
@@ -117,6 +123,26 @@ def _ask_for_gpus(section: keys.Section, options: dict[str, Any], num_gpus: int,
         options[request] = f"{kind}{amount}"
     if request == "gpus" and num_machines > 1:  # or Slurm may deal them out unevenly
         options["gpus-per-node"] = f"{kind}{num_gpus}"
+
+
+def gpus_in_gres(values: Mapping[str, Any]) -> int | None:
+    """The count in a profile's `gres: gpu:a100:4`."""
+    named = _gpus_named(values)
+    return int(named["count"] or 1) if named else None
+
+
+def _gpus_named(values: Mapping[str, Any]) -> re.Match[str] | None:
+    """With `gpu_request: none`, `gres` goes to Slurm as it is written."""
+    found = [match for item in _resources(values.get("gres")) if (match := _GPUS.fullmatch(item))]
+    if values.get("gpu_request") == "none" or not found:
+        return None
+    if len(found) > 1:
+        raise UsageError("slurm.gres names several kinds of GPU. Name one, or set slurm.gpu_request=none.")
+    return found[0]
+
+
+def _resources(gres: object) -> list[str]:
+    return [item.strip() for items in _listed(gres) for item in items.split(",")]
 
 
 def _listed(value: object) -> list[str]:

@@ -32,6 +32,7 @@ class Settings:
     machine_rank: int
     meeting_point: tuple[str, int] | None  # from dist_url
     is_script: bool
+    may_be_wrapper: bool  # a script that is not Python
     entry: str | None
     eval_only: bool
     device: str
@@ -42,6 +43,7 @@ class Settings:
     hang_timeout: float | None
     start_timeout: float
     objective: str | None
+    wandb: str | None
     profile: Profile | None
 
     @property
@@ -68,7 +70,15 @@ def read_settings(config: DictConfig) -> Settings:
         if values["slurm"]:
             lines = cast(list[str], OmegaConf.to_container(config.slurm.setup))
             values["slurm"]["setup"] = [setup_lines.for_the_shell(line, config) for line in lines]
-    return parse_settings(values | {"script": config.script is not None})
+    return parse_settings(
+        values | {"script": _program(OmegaConf.to_container(OmegaConf.masked_copy(config, "script")))}
+    )
+
+
+def _program(values: Any) -> str | None:
+    """A script's first word, as it is written."""
+    script = values["script"]
+    return str(script[0] if script and isinstance(script, list) else script) if script is not None else None
 
 
 def read_environment(config: DictConfig) -> dict[str, str]:
@@ -81,7 +91,7 @@ _known: dict[str, Settings] = {}
 
 def settings_of(values: Mapping[str, Any], config: Callable[[], DictConfig]) -> Settings:
     """For the many points of a sweep, which mostly share theirs. `values` is the plain form of `config()`."""
-    written = repr([values["script"] is None, *(values[key] for key in keys.TOP if key not in _LATE)])
+    written = repr([_program(values), *(values[key] for key in keys.TOP if key not in _LATE)])
     if re.search(r"(?<!\\)\$\{(?!num_gpus\}|num_machines\})", written):  # they may depend on any other key
         return read_settings(config())
     if written not in _known:
@@ -99,7 +109,7 @@ def resolved(config: DictConfig, key: str) -> Any:
 def parse_settings(values: Mapping[str, Any]) -> Settings:
     if unknown := [key for key in values["launch"] if key not in keys.LAUNCH]:
         raise UsageError(f"there is no key 'launch.{unknown[0]}'.{suggestion(unknown[0], keys.LAUNCH)}")
-    top, launch = keys.Section(values), keys.Section(values["launch"], "launch.")
+    top, launch = keys.Section(values), keys.Section(keys.LAUNCH | values["launch"], "launch.")
     num_gpus, num_machines = top.count("num_gpus"), top.count("num_machines")
     profile = parse_profile(values["slurm"], num_gpus, num_machines) if values["slurm"] else None
     machine_rank = top.count("machine_rank", least=0)
@@ -112,6 +122,7 @@ def parse_settings(values: Mapping[str, Any]) -> Settings:
         machine_rank=machine_rank,
         meeting_point=_meeting_point(values["dist_url"]) if num_machines > 1 and not profile else None,
         is_script=script,
+        may_be_wrapper=script and not str(values["script"]).endswith((".py", "-m")),
         entry=None if script else top.text("entry"),
         eval_only=top.flag("eval_only"),
         device=launch.choice("device", ("auto", "cuda", "cpu")),
@@ -122,6 +133,7 @@ def parse_settings(values: Mapping[str, Any]) -> Settings:
         hang_timeout=_hang_timeout(launch.values["hang_timeout"], script),
         start_timeout=units.seconds(launch.values["start_timeout"], "launch.start_timeout"),
         objective=launch.text("objective"),
+        wandb=launch.text("wandb"),
         profile=profile,
     )
 

@@ -42,6 +42,9 @@ class Peers:
     def any(self, flag: bool) -> bool:
         return self._maximum(flag) > 0
 
+    def all(self, flag: bool) -> bool:
+        return not self.any(not flag)
+
     def barrier(self) -> None:
         self._maximum(0)
 
@@ -53,6 +56,10 @@ class Peers:
         """Unlike a vote, this binds no other rank to answer."""
         if self.world_size > 1:
             self._store.set(f"{name}/{self.rank}", "")
+
+    def is_common(self, name: str, value: str) -> bool:
+        """Whether the first rank to give this name a value gave it the same. Nobody waits for another."""
+        return self.world_size == 1 or self._store.compare_set(name, "", value) == value.encode()
 
     def all_sign(self, name: str, seconds: float) -> bool:
         try:

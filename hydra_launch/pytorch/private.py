@@ -1,5 +1,7 @@
 """Every use of torch's private parts. Each has a test in test_private_torch.py, which fails if an upgrade breaks it."""
 
+import contextlib
+import os
 import traceback
 from datetime import timedelta
 from types import FrameType
@@ -13,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 COMPILED_PREFIX = "_orig_mod."  # which torch.compile puts into the keys of a state_dict
+_LAZY_GLOO = "TORCH_GLOO_LAZY_INIT"
 
 
 def is_compiled(module: nn.Module) -> bool:
@@ -24,15 +27,45 @@ def is_customised(ddp: DistributedDataParallel) -> bool:
     return bool(ddp._comm_hooks or ddp.parameters_to_ignore)
 
 
-def rebuild_buckets(ddp: DistributedDataParallel) -> None:
-    """Does now what DDP would do after its first step, unless it has."""
-    if ddp._has_rebuilt_buckets:
+def learned_order(ddp: DistributedDataParallel) -> list[nn.Parameter] | None:
+    """The order in which DDP has found its gradients to be ready. None before its first exchange."""
+    if not _regroup(ddp):
+        return None
+    return [parameter for bucket in ddp.reducer._get_zeros_like_grad_buckets() for parameter in bucket.parameters()]
+
+
+def teach_order(ddp: DistributedDataParallel, order: list[nn.Parameter]) -> None:
+    """Has DDP learn an order from gradients of zero, unless it has learnt one. The user's hooks hear nothing of it."""
+    if _regroup(ddp):
         return
-    with torch.enable_grad():
-        ddp.reducer.prepare_for_backward([])
-        torch.stack([p.sum().real.float() for p in ddp.parameters() if p.requires_grad]).sum().backward()
-    ddp.reducer._rebuild_buckets()
+    tables = [table for p in order for table in (p._backward_hooks, p._post_accumulate_grad_hooks) if table]
+    hooks = [dict(table) for table in tables]
+    for table in tables:
+        table.clear()
+    ddp.reducer.prepare_for_backward([])
+    for parameter in order:
+        torch.autograd.backward(parameter, torch.zeros_like(parameter))
+    for table, before in zip(tables, hooks, strict=True):
+        table.update(before)
+    _regroup(ddp)
     ddp.zero_grad()
+
+
+def _regroup(ddp: DistributedDataParallel) -> bool:
+    """Does now what DDP's next forward pass would. Returns whether it has regrouped its gradients, now or before."""
+    with contextlib.suppress(RuntimeError):  # a backward pass is still owed
+        ddp._has_rebuilt_buckets = ddp._has_rebuilt_buckets or ddp.reducer._rebuild_buckets()
+    return ddp._has_rebuilt_buckets
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Rises with each change in place."""
+    return tensor._version
+
+
+def set_default_timeout(timeout: timedelta) -> None:
+    """For the process groups that are made from now on, a device mesh's among them."""
+    dist.distributed_c10d.default_pg_timeout = dist.distributed_c10d.default_pg_nccl_timeout = timeout
 
 
 def default_store() -> dist.Store:
@@ -40,8 +73,16 @@ def default_store() -> dist.Store:
 
 
 def lone_gloo_group(store: dist.Store, rank: int, world_size: int, timeout: timedelta) -> Any:
-    """One that torch does not know of, and so does not destroy with the others."""
-    return dist.ProcessGroupGloo(store, rank, world_size, timeout)
+    """One that torch does not know of, and so does not destroy with the others. It connects only ranks that talk."""
+    before = os.environ.get(_LAZY_GLOO)
+    os.environ[_LAZY_GLOO] = "1"
+    try:
+        return dist.ProcessGroupGloo(store, rank, world_size, timeout)
+    finally:
+        if before is None:
+            os.environ.pop(_LAZY_GLOO, None)
+        else:
+            os.environ[_LAZY_GLOO] = before
 
 
 def has_started_workers(loader: DataLoader[Any]) -> bool:

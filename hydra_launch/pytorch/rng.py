@@ -11,6 +11,8 @@ import torch
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
+Captured = dict[str, Any]  # the state of the global generators, and of some private ones
+
 
 def derive(*key: object) -> int:
     """A 32-bit seed that depends on every part of the key."""
@@ -43,11 +45,11 @@ def set_state(state: dict[str, Any], device: torch.device) -> None:
         torch.cuda.set_rng_state(state["cuda"], device)
 
 
-def capture(device: torch.device, generators: Sequence[Any]) -> dict[str, Any]:
+def capture(device: torch.device, generators: Sequence[Any]) -> Captured:
     return {"global": get_state(device), "private": list(map(state_of, generators))}
 
 
-def rewind(captured: dict[str, Any], device: torch.device, generators: Sequence[Any]) -> None:
+def rewind(captured: Captured, device: torch.device, generators: Sequence[Any]) -> None:
     set_state(captured["global"], device)
     for generator, state in zip(generators, captured["private"], strict=False):
         restore(generator, state)

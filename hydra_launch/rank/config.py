@@ -1,8 +1,8 @@
 """Turns a run's frozen config back into what the user's function expects from Hydra."""
 
+import contextlib
 import copy
 import os
-import pkgutil
 from typing import Any
 
 import torch.distributed as dist
@@ -10,12 +10,14 @@ from hydra.conf import HydraConf
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import configure_log, setup_globals
 from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
 
 from hydra_launch.config.freeze import dotted, escaped, freeze, replaced, resolver_calls
 from hydra_launch.config.overrides import plain
-from hydra_launch.config.private_omegaconf import declare_type, node_at
+from hydra_launch.config.private_omegaconf import declare_type
 from hydra_launch.config.target import APP
-from hydra_launch.runs.files import read_json, write_json
+from hydra_launch.config.value_types import with_types
+from hydra_launch.runs.files import read_json, write_json, write_text
 from hydra_launch.runs.folder import RunFolder
 from hydra_launch.runs.snapshot import Snapshot
 
@@ -31,9 +33,9 @@ def prepare(config: DictConfig, run: RunFolder, snapshot: Snapshot) -> DictConfi
             config.opts.append(
                 escaped(f"train.output_dir='{quoted}'" if set(quoted) & set("=, '") else f"train.output_dir={quoted}")
             )
-    config = _with_types(config, run.record.types)
+    config = with_types(config, run.record.types)
     OmegaConf.set_struct(config, True)
-    _start_hydra(config, run)
+    _start_hydra(config, run, snapshot)
     return config
 
 
@@ -66,54 +68,56 @@ def _freeze_the_rest(config: DictConfig, run: RunFolder) -> None:
         OmegaConf.update(config, dotted(path), value, merge=False)
 
 
-def _with_types(config: DictConfig, types: dict[str, str]) -> DictConfig:
-    """Gives nodes their dataclasses back, so that enums, paths and `to_object` work."""
-    typed = OmegaConf.create()
-    for path, name in types.items():
-        node = OmegaConf.structured(pkgutil.resolve_name(name))
-        OmegaConf.set_struct(node, False)
-        OmegaConf.set_readonly(node, False)
-        if path:
-            OmegaConf.update(typed, path, node, merge=False, force_add=True)
-        else:
-            typed = node
-    if not types:
-        return config
-    _overwrite(typed, plain(config))
-    return typed
+def set_variables(config: DictConfig, run: RunFolder) -> None:
+    """`hydra.job.env_set`, before CUDA starts and reads them. Those that cannot be resolved yet follow in `prepare`."""
+    if names := run.record.hydra["job"]["env_set"]:
+        setup_globals()
+        whole = _with_hydra(config, run)
+        for name in names:
+            with contextlib.suppress(OmegaConfBaseException):
+                os.environ[name] = str(whole.hydra.job.env_set[name])
 
 
-def _overwrite(node: DictConfig, values: dict[str, Any]) -> None:
-    """Unlike a merge, this lets no default of a dataclass come back that an override removed."""
-    for key in set(node.keys()) - set(values):
-        del node[key]
-    for key, value in values.items():
-        child = node_at(node, key)
-        if isinstance(child, DictConfig) and isinstance(value, dict) and OmegaConf.get_type(child) not in (dict, None):
-            OmegaConf.set_struct(child, False)
-            _overwrite(child, value)
-            OmegaConf.set_struct(child, None)
-        elif isinstance(child, DictConfig) and isinstance(value, dict) and OmegaConf.get_type(child) is dict:
-            _overwrite(child, value)
-        else:
-            node[key] = value
-
-
-def _start_hydra(config: DictConfig, run: RunFolder) -> None:
-    """`HydraConfig`, logging, `env_set` and `chdir`, as `@hydra.main` would leave them."""
+def _with_hydra(config: DictConfig, run: RunFolder) -> DictConfig:
+    """The config with Hydra's own node, which it makes the one of `HydraConfig`."""
     hydra, folder = copy.deepcopy(run.record.hydra), escaped(str(run.path))
     hydra["runtime"]["output_dir"] = hydra["run"]["dir"] = folder
     hydra["job"]["id"] = os.environ.get("SLURM_JOB_ID", str(hydra["job"]["num"]))
-    if dist.get_rank() or not config.entry.endswith(f":{APP}"):  # a file has one writer
+    if not _writes_hydras_files(config):
         handlers = hydra["job_logging"].get("handlers") or {}
         files = {name for name, handler in handlers.items() if "filename" in handler}
         hydra["job_logging"] = _without_handlers(hydra["job_logging"], files)
     whole = OmegaConf.create(plain(config) | {"hydra": hydra})
     declare_type(whole.hydra, HydraConf)  # which HydraConfig insists on; Hydra checked the values already
     HydraConfig.instance().set_config(whole)
-    configure_log(whole.hydra.job_logging, whole.hydra.verbose)
-    os.environ.update(whole.hydra.job.env_set)
-    if whole.hydra.job.chdir:
+    return whole
+
+
+def _writes_hydras_files(config: DictConfig) -> bool:
+    return os.environ["RANK"] == "0" and config.entry.endswith(f":{APP}")  # a file has one writer
+
+
+def _start_hydra(config: DictConfig, run: RunFolder, snapshot: Snapshot) -> None:
+    """`HydraConfig`, logging, `env_set`, `.hydra/`, `hydra.compose` and `chdir`, as `@hydra.main` would leave them."""
+    hydra = _with_hydra(config, run).hydra
+    configure_log(hydra.job_logging, hydra.verbose)
+    os.environ.update({name: str(value) for name, value in hydra.job.env_set.items()})
+    if config.entry.endswith(f":{APP}"):
+        from hydra_launch.config.private_hydra import become_global  # which the app has loaded, and an entry need not
+
+        sources = [source for source in hydra.runtime.config_sources if source.provider in ("main", "hydra_launch")]
+        folders = [str(snapshot.copy_of(s.path)) if s.schema == "file" else f"{s.schema}://{s.path}" for s in sources]
+        become_global(hydra.job.name, folders)
+    if _writes_hydras_files(config) and hydra.output_subdir:
+        folder, mode = run.path / hydra.output_subdir, run.config.stat().st_mode & 0o666
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, content in {
+            "config": config,
+            "hydra": {"hydra": plain(hydra)},
+            "overrides": hydra.overrides.task,
+        }.items():
+            write_text(folder / f"{name}.yaml", OmegaConf.to_yaml(content), mode=mode)
+    if hydra.job.chdir:
         os.chdir(run.path)
 
 

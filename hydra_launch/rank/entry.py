@@ -19,7 +19,7 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBase
 from hydra_launch.config.settings import Settings
 from hydra_launch.config.target import APP, is_file
 from hydra_launch.errors import UsageError
-from hydra_launch.protocol import DUMP_SIGNAL, Arrived, Failure, Returned
+from hydra_launch.protocol import DUMP_SIGNAL, Arrived, Connected, Failure, Returned
 from hydra_launch.pytorch import devices, rng
 from hydra_launch.rank import config as rank_config
 from hydra_launch.rank import handover
@@ -29,7 +29,8 @@ from hydra_launch.runs.folder import RunFolder
 from hydra_launch.runs.snapshot import Snapshot
 from hydra_launch.training import context
 from hydra_launch.training import run as training
-from hydra_launch.training.stopping import Stopped, shield_children
+from hydra_launch.training.children import shield_children
+from hydra_launch.training.stopping import Stopped
 from hydra_launch.training.supervisor_channel import channel
 
 _MISTAKES = (UsageError, OmegaConfBaseException, ImportError, SyntaxError)
@@ -37,6 +38,10 @@ _MISTAKES = (UsageError, OmegaConfBaseException, ImportError, SyntaxError)
 
 class _BadGpu(Exception):
     pass
+
+
+class _NoConnection(_BadGpu):
+    """Which end of the link is at fault shows only in who fails first, and in whether a peer has died."""
 
 
 def run_entry(run: RunFolder, config: DictConfig, settings: Settings, snapshot: Snapshot, dist_url: str) -> None:
@@ -50,20 +55,21 @@ def run_entry(run: RunFolder, config: DictConfig, settings: Settings, snapshot: 
     def call(function: Callable[[DictConfig], Any]) -> NoReturn:
         nonlocal imported
         imported = True
+        rank_config.set_variables(config, run)
         device = _checked_device(settings)
         channel().send(Arrived())
-        devices.join_process_group(device, dist_url)
+        _connect(device, dist_url, settings)
         if detectron2 := sys.modules.get("detectron2.utils.comm"):
             detectron2.create_local_process_group(int(os.environ["LOCAL_WORLD_SIZE"]))
         prepared = rank_config.prepare(config, run, snapshot)
         context.of_entry = context.Context.of(run, prepared, settings)
-        rng.seed(context.seed_of(prepared), torch.distributed.get_rank())
+        rng.seed(context.seed_of(prepared, run), torch.distributed.get_rank())
         _finish(function(prepared))
 
     try:
         assert settings.entry
         location, _, name = settings.entry.rpartition(":")
-        rng.seed(context.seed_of(config), int(os.environ["RANK"]))
+        rng.seed(context.seed_of(config, run), int(os.environ["RANK"]))
         sys.argv = [location]
         try:
             if name == APP:
@@ -109,7 +115,7 @@ def _report(error: BaseException, imported: bool) -> NoReturn:
     if isinstance(error, ConfigAttributeError | ConfigKeyError):
         message += f". Add it with +{error.full_key}=..."
     training.salvage()
-    channel().send(Failure(_cause(error, imported), message, trace))
+    channel().send(Failure(_cause(error, imported), message, trace, is_victim=isinstance(error, _NoConnection)))
     # Staying until the supervisor's KILL keeps the other ranks from failing as well, and being blamed.
     while True:
         signal.pause()
@@ -151,6 +157,21 @@ def _checked_device(settings: Settings) -> torch.device:
         ranks = int(os.environ["WORLD_SIZE"])
         print(f"No GPU found: running {ranks} CPU rank{'s' * (ranks > 1)} over gloo.")
     return device
+
+
+def _connect(device: torch.device, url: str, settings: Settings) -> None:
+    """NCCL connects at its first collective, where a dead link would look like a fault of the user's code."""
+    try:
+        devices.join_process_group(device, url)
+        if settings.num_machines > 1:
+            torch.distributed.all_reduce(ranks := torch.ones(1, device=device))
+            if ranks.item() != torch.distributed.get_world_size():
+                raise RuntimeError("an all-reduce came out wrong")
+    except RuntimeError as error:
+        if settings.num_machines == 1:
+            raise
+        raise _NoConnection(f"it cannot exchange data with the other ranks: {error}") from error
+    channel().send(Connected())
 
 
 def _import(location: str, snapshot: Snapshot) -> Any:

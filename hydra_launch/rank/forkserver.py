@@ -8,6 +8,7 @@ import ctypes
 import gc
 import importlib
 import os
+import resource
 import select
 import shutil
 import signal
@@ -29,6 +30,8 @@ def main(descriptor: int, preload: Sequence[str], launcher_path: str) -> None:
         signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    with contextlib.suppress(ValueError, OSError):  # gloo needs a socket for each peer, and the store for each rank
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     gc.disable()  # it would only slow the imports, and later touch pages that the ranks share
     for module in preload:
         with contextlib.suppress(Exception):  # the rank meets the same error, and reports it properly

@@ -1,9 +1,7 @@
 """The first moments of a rank, just forked: its log, its signals and its environment."""
 
-import contextlib
-import hashlib
+import json
 import os
-import resource
 import signal
 import socket
 import sys
@@ -15,6 +13,7 @@ from omegaconf import DictConfig
 from hydra_launch.config.freeze import escaped
 from hydra_launch.config.settings import DEFAULT_RESTARTS, Settings, read_settings
 from hydra_launch.protocol import ATTEMPT_VARIABLE, CHANNEL_VARIABLE, LOOPBACK, RUN_DIR_VARIABLE, Arrived, ForkRank
+from hydra_launch.rank import imports
 from hydra_launch.runs.folder import RunFolder
 from hydra_launch.runs.snapshot import Snapshot
 from hydra_launch.training.supervisor_channel import channel
@@ -29,8 +28,6 @@ def main(task: ForkRank, pipe: int, page: int, log: int) -> None:
     # Until it trains, a rank has nothing to save and may die of TERM. It goes on ignoring Slurm's warning, USR2.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    with contextlib.suppress(ValueError, OSError):  # gloo needs a socket for each peer
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     os.environ[CHANNEL_VARIABLE] = f"{pipe},{page},{os.fstat(page).st_ino}"
     if channel().page.must_stop:  # the supervisor's TERM may have come while it was still ignored
         signal.raise_signal(signal.SIGTERM)
@@ -45,6 +42,9 @@ def main(task: ForkRank, pipe: int, page: int, log: int) -> None:
     first = [task.launcher_path, *snapshot.import_path]
     sys.path[:] = [*first, *(entry for entry in sys.path if entry not in snapshot.imports)]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*first, os.environ.get("PYTHONPATH")]))
+    os.environ[imports.CODE_VARIABLE] = json.dumps(
+        {tree: str(run.code / copy) for tree, copy in snapshot.trees.items()}
+    )
 
     if settings.is_script:
         os.set_inheritable(pipe, True)
@@ -54,6 +54,7 @@ def main(task: ForkRank, pipe: int, page: int, log: int) -> None:
     from hydra_launch.rank.entry import run_entry
 
     os.set_inheritable(pipe, False)
+    imports.redirect()
     run_entry(run, config, settings, snapshot, task.rendezvous.url)
 
 
@@ -64,9 +65,8 @@ def _set_environment(task: ForkRank, run: RunFolder, settings: Settings) -> None
     if settings.device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "")
-    # With --gpus-per-task each task sees only its own GPU, which is then device 0.
+    # Where `srun_args` bind each task to its GPU, that is its device 0.
     bound = bool(settings.profile and visible and "," not in visible)
-    run_id = hashlib.sha256(f"{run.path.name}{run.record.created}".encode()).hexdigest()[:16]
     restarts = settings.max_restarts
     if restarts is None:
         restarts = 0 if settings.is_script else DEFAULT_RESTARTS
@@ -83,7 +83,7 @@ def _set_environment(task: ForkRank, run: RunFolder, settings: Settings) -> None
         "ROLE_NAME": "default",
         "MASTER_ADDR": task.rendezvous.host,
         "MASTER_PORT": task.rendezvous.port,
-        "TORCHELASTIC_RUN_ID": run_id,
+        "TORCHELASTIC_RUN_ID": run.id,
         "TORCHELASTIC_RESTART_COUNT": task.attempt - 1,
         "TORCHELASTIC_MAX_RESTARTS": restarts,
         "TORCHELASTIC_USE_AGENT_STORE": True,
@@ -91,7 +91,7 @@ def _set_environment(task: ForkRank, run: RunFolder, settings: Settings) -> None
         ATTEMPT_VARIABLE: task.attempt,
     }
     os.environ.update({name: str(value) for name, value in values.items()})
-    defaults = {"WANDB_RUN_ID": run_id, "WANDB_RESUME": "allow", "PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
+    defaults = {"WANDB_RUN_ID": run.id, "WANDB_RESUME": "allow", "PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
     if task.rendezvous.host == LOOPBACK:
         defaults |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), socket.if_nameindex()[0][1])
     for name, value in defaults.items():

@@ -81,11 +81,21 @@ class Attempt:
     reason: str = ""  # for giving up
     arrived: bool = False  # whether the user's function or script was reached
     cleared: bool = False  # whether all its processes were seen to be gone
+    not_exact: str = ""  # why its resume was not
 
     @property
     def ran_blind(self) -> bool:
         """Whether the user's code ran, with neither `Run` nor a callback to show its progress or to resume it."""
         return self.arrived and not self.uses_run
+
+    @property
+    def unsaved_stop(self) -> str:
+        """Says so, if it was asked to stop and did not save its last steps."""
+        was_asked = self.move and self.ending and self.ending.cause in (*INTERRUPTIONS, Cause.CANCELLED)
+        kept = max(self.saved_step or 0, self.first_step or 0)
+        if not was_asked or self.step is None or self.step <= kept:
+            return ""
+        return f"The stop did not save, so the steps after {kept} are lost."
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)

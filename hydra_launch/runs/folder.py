@@ -1,5 +1,6 @@
 """Every path of a run or a sweep. Nothing else joins these names."""
 
+import hashlib
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -52,6 +53,11 @@ class RunFolder:
     def write_record(self, record: Record) -> None:
         write_json(self.record_file, vars(record))
         vars(self)["record"] = record
+
+    @property
+    def id(self) -> str:
+        """The same on every rank and attempt, and another for every run."""
+        return hashlib.sha256(f"{self.path.name}{self.record.created}".encode()).hexdigest()[:16]
 
     def load_config(self) -> DictConfig:
         return OmegaConf.create(read_plain(self.config))

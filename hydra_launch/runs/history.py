@@ -152,6 +152,11 @@ class History:
         return next((attempt.step for attempt in reversed(self.attempts) if attempt.step is not None), 0)
 
     @property
+    def not_exact(self) -> str | None:
+        """Why the result may differ from an undisturbed run's, if a resume has given cause."""
+        return next((f"attempt {a.number}: {a.not_exact}" for a in self.attempts if a.not_exact), None)
+
+    @property
     def steps_redone(self) -> int | None:
         """None where code that shows no steps ran more than once."""
         if sum(attempt.arrived for attempt in self.attempts) > 1 and not any(a.uses_run for a in self.attempts):

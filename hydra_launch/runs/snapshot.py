@@ -4,6 +4,7 @@ Source files are copied. What lies beside them (data, compiled extensions) is li
 `__file__` still work.
 """
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -19,6 +20,7 @@ from hydra_launch.config.layout import BUNDLED
 from hydra_launch.errors import UsageError
 from hydra_launch.runs.files import read_json, write_json
 from hydra_launch.runs.folder import OUTPUTS
+from hydra_launch.runs.permissions import allowed_by, allowed_by_folders, restrict
 
 MAX_FILES = 20_000
 MAX_BYTES = 200_000_000
@@ -28,7 +30,9 @@ _SETTINGS = (".yaml", ".yml", ".toml", ".cfg", ".ini", ".json", ".jinja", ".gin"
 _LARGEST_SETTINGS_FILE = 1_000_000
 _CROWD = 500  # a folder with more entries than this that are not code holds data
 _INDEX = ".snapshot.json"
-_NOT_CODE = ("pyvenv.cfg", "conda-meta", "run.json", "sweep.json")  # marks of an environment or of results
+# Each marks an environment, a snapshot, a run or a sweep, even a half-made one.
+_NOT_CODE = ("pyvenv.cfg", "conda-meta", _INDEX, ".launching.json", "events/000001.json", "sweep.json", "run.json")
+_FIRST_PARTS = {mark.partition("/")[0] for mark in _NOT_CODE}
 
 
 @dataclass(frozen=True)
@@ -136,7 +140,9 @@ def _source_files(root: Path) -> Iterator[str]:
         ["git", "check-ignore", "-z", "--stdin"], cwd=root, input=os.fsencode("\0".join(found)), capture_output=True
     ).stdout
     yield from set(found) - set(os.fsdecode(ignored).split("\0"))
-    yield from _worth_copying(name for name in names if not name.endswith("/"))
+    marked = {os.path.dirname(name) for name in names if os.path.basename(name) in _NOT_CODE} - {""}
+    committed_runs = tuple(f"{folder}/" for folder in marked if _is_not_code(root / folder))
+    yield from _worth_copying(name for name in names if not name.endswith("/") and not name.startswith(committed_runs))
     if (root / ".gitmodules").exists():
         for module in (name for name in names if (root / name / ".git").is_file()):
             yield from (f"{module}/{name}" for name in _source_files(root / module))
@@ -150,12 +156,23 @@ def _walk(root: Path, prefix: str) -> Iterator[str]:
         if len(entries) > _CROWD and not any(entry.name.endswith(_CODE) for entry in entries):
             return
         entries += scan
-    if prefix and any(entry.name in _NOT_CODE for entry in entries):
+    if prefix and any(entry.name in _FIRST_PARTS for entry in entries) and _is_not_code(root / prefix):
         return
     yield from _worth_copying(prefix + entry.name for entry in entries if entry.is_file())
     for entry in entries:
         if entry.is_dir(follow_symlinks=False) and entry.name not in ("__pycache__", "node_modules"):
             yield from _walk(root, f"{prefix}{entry.name}/")
+
+
+def _is_not_code(folder: Path) -> bool:
+    """A project may have a `run.json` or a `sweep.json` of its own."""
+    found = [mark for mark in _NOT_CODE if os.path.exists(folder / mark)]
+    for name in {"run.json", "sweep.json"}.intersection(found):
+        with contextlib.suppress(OSError):
+            fields = read_json(folder / name)
+            if not (isinstance(fields, dict) and {"format", "code"} <= fields.keys()):
+                found.remove(name)
+    return bool(found)
 
 
 def _worth_copying(names: Iterable[str]) -> Iterator[str]:
@@ -193,18 +210,28 @@ def _copy_tree(root: Path, names: list[str], target: Path) -> None:
         for folder in {os.path.dirname(name) for name in names}
         for parent in (Path(folder), *Path(folder).parents)
     }
+    target.mkdir(exist_ok=True)
+    group = target.stat().st_gid
+    restrict(target, allowed_by_folders(root, target))
     for folder in sorted(folders | {"."}):
-        (target / folder).mkdir(parents=True, exist_ok=True)
+        (target / folder).mkdir(exist_ok=True)
+        restrict(target / folder, allowed_by((root / folder).stat(), group) | 0o700)
     for name in names:
         with open(f"{root}/{name}", "rb", buffering=0) as source:
-            mode = os.fstat(source.fileno()).st_mode | 0o200
+            mode = allowed_by(os.fstat(source.fileno()), group)
+            if os.path.islink(source.name):
+                mode &= allowed_by_folders(Path(source.name), target)
             with open(os.open(f"{target}/{name}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as copy:
                 copy.write(source.read())
     for folder in folders:
-        others = {name for name in os.listdir(root / folder) if not name.startswith(".")} - set(
-            os.listdir(target / folder)
-        )
-        for name in others - {"__pycache__", OUTPUTS.name} if len(others) <= _CROWD else ():
-            original = root / folder / name
-            if original not in target.parents and not any((original / mark).exists() for mark in _NOT_CODE):
-                (target / folder / name).symlink_to(original)
+        others = set(os.listdir(root / folder)) - set(os.listdir(target / folder)) - {"__pycache__", OUTPUTS.name}
+        for name in others if len(others) <= _CROWD else ():
+            _stand_in_for(root / folder / name, target / folder / name)
+
+
+def _stand_in_for(original: Path, place: Path) -> None:
+    """Marks such as `.git` and `.project-root` too, or code that looks upwards for one would find the live project."""
+    if original.name == ".git":
+        place.mkdir()  # and no link, through which git would take the snapshot for its work tree
+    elif not (original.name.startswith((".git", _INDEX)) or original in place.parents or _is_not_code(original)):
+        place.symlink_to(original)

@@ -89,6 +89,8 @@ class BatchScript(submitit.SlurmExecutor):
             for key in ("cpus-per-task", "gpus-per-task")
             if key in options
         ]
+        if "gpus-per-task" in options:  # bound, each GPU is in a cgroup of its own, where NCCL cannot reach the others
+            shares.append("--gpu-bind=none")
         srun = shlex.join(["srun", "--export=ALL", "--kill-on-bad-exit=0", "--wait=0", *shares, *profile.srun_args])
         task = shlex.join(["-u", "-c", _BOOTSTRAP, str(submission.path)])
         self.text = self._make_submission_file_text(f"{srun} \\\n  {_SHIELD} \\\n  {self.python} {task}", "") + "\n"

@@ -10,19 +10,21 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hydra_launch.config.layout import BUNDLED, PACKAGE
+from hydra_launch.config.points import Point
 from hydra_launch.config.profile import Profile
 from hydra_launch.errors import UsageError
 from hydra_launch.job.trainer import Trainer
 from hydra_launch.runs.files import names_in, write_json, write_text
-from hydra_launch.runs.folder import RunFolder
+from hydra_launch.runs.folder import OUTPUTS, RunFolder
 from hydra_launch.runs.history import Launch
+from hydra_launch.runs.permissions import restrict
 from hydra_launch.runs.submission import Submission
 from hydra_launch.slurm import jobs
 from hydra_launch.slurm.cluster import max_array_size
 from hydra_launch.slurm.commands import NoAnswer, SlurmError
 from hydra_launch.submit import folders
 from hydra_launch.submit.batch_script import BatchScript
-from hydra_launch.submit.plan import Plan, Planned
+from hydra_launch.submit.plan import Plan, Planned, program_of
 
 # Slurm's words, and the keys that they point to.
 _ADVICE = {
@@ -64,10 +66,19 @@ def batches(plan: Plan, *, dry: bool = False) -> list[Batch]:
         earlier = max((int(name) for name in names_in(parent) if name.isdecimal()), default=0)
         for start in range(0, len(runs), largest):
             submission, part = Submission(parent / str(earlier + len(found) + 1)), runs[start : start + largest]
-            name = plan.root.name if part[0].point.output_dir else plan.root.parent.name
-            script = BatchScript(submission, profile, name, len(part), plan.cwd)
+            script = BatchScript(submission, profile, _job_name(plan, part[0].point), len(part), plan.cwd)
             found.append(Batch(submission, profile, part, script.text))
     return found
+
+
+def _job_name(plan: Plan, point: Point) -> str:
+    """What it runs, and then the nearest part of its folder's path that is more than a date."""
+    program = program_of(point)
+    names = (name for name in reversed(plan.root.parts[-3:]) if not re.search(r"\d\d-\d\d-\d\d", name))
+    name = next(names, "")
+    if name in ("", "default", OUTPUTS.name, "multirun", "runs", "multiruns"):
+        return program
+    return name if program in name else f"{program}:{name}"
 
 
 def _parent(plan: Plan, profile: Profile) -> Path:
@@ -109,6 +120,8 @@ def submit(all_batches: list[Batch]) -> tuple[list[str], str | None]:
     for batch in all_batches:
         submission = batch.submission
         submission.path.mkdir(parents=True)
+        if any(planned.point.has_secret for planned in batch.runs):  # `job_dir` lies outside the run's folder
+            restrict(submission.path, 0o700)
         _copy_this_package(submission.launcher)
         write_text(submission.script, batch.script)
         write_json(submission.runs_file, [str(planned.run.path) for planned in batch.runs])

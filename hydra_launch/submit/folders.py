@@ -6,10 +6,13 @@ import os
 import shutil
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from hydra_launch.config import yaml_files
 from hydra_launch.config.freeze import escaped
+from hydra_launch.config.layout import BUNDLED
+from hydra_launch.config.secrets import masked_words
 from hydra_launch.config.units import spoken
 from hydra_launch.config.yaml_files import YamlWriter
 from hydra_launch.errors import UsageError
@@ -17,6 +20,7 @@ from hydra_launch.runs import liveness
 from hydra_launch.runs.files import read_json, write_json, write_text
 from hydra_launch.runs.folder import FORMAT, Record, RunFolder, SweepFolder
 from hydra_launch.runs.history import Launch
+from hydra_launch.runs.permissions import allowed_by, allowed_by_folders, restrict
 from hydra_launch.runs.snapshot import git_state
 from hydra_launch.submit.plan import Plan, Planned
 
@@ -34,6 +38,8 @@ def created(plan: Plan) -> Iterator[None]:
         raise UsageError(f"cannot create {plan.root}: {error.strerror}. Name another output_dir.") from error
     _take_turn(plan, marker)
     try:
+        if plan.has_secret:  # which may also turn up in the logs, the snapshot or a checkpoint
+            restrict(plan.root, 0o700)
         _write(plan)
         yield
     except Refused:
@@ -58,7 +64,7 @@ def _take_turn(plan: Plan, marker: Path) -> None:
                     f"If it was killed, try again there, or here after {spoken(_LONGEST_LAUNCH)}."
                 )
         marker.unlink(missing_ok=True)
-    ours = {"command": sys.argv[1:], "time": time.time(), "launch": vars(Launch.by_this_process())}
+    ours = {"command": masked_words(sys.argv[1:]), "time": time.time(), "launch": vars(Launch.by_this_process())}
     try:
         write_json(marker, ours, exclusive=True)
     except FileExistsError:
@@ -84,6 +90,7 @@ def claim(planned: Planned, launch: Launch) -> None:
 
 def _write(plan: Plan) -> None:
     new_code, to_yaml, git = plan.code, YamlWriter(), git_state()
+    command, mode = masked_words(sys.argv), _readable_as(yaml_files.files_read, plan.root)
     if plan.sources:
         plan.sources.write(new_code)
         if plan.is_sweep:
@@ -95,11 +102,11 @@ def _write(plan: Plan) -> None:
             run.events.mkdir(parents=True, exist_ok=True)
             record = Record(
                 format=FORMAT,
-                command=sys.argv,
+                command=command,
                 cwd=str(plan.cwd),
                 created=time.time(),
-                overrides=list(point.overrides),
-                swept=list(point.swept),
+                overrides=masked_words(point.overrides),
+                swept=masked_words(point.swept),
                 objective=point.settings.objective,
                 expressions=point.expressions,
                 code=code,
@@ -108,24 +115,33 @@ def _write(plan: Plan) -> None:
                 types=point.types,
             )
         elif planned.changes or planned.code is None:
-            if not planned.history.claim("changed", changes=planned.changes, code=code, command=sys.argv):
+            if not planned.history.claim("changed", changes=planned.changes, code=code, command=command):
                 raise _overtaken(run.path)
             latest = {line.partition("=")[0].lstrip("+~"): line for line in point.overrides}
             record = dataclasses.replace(
                 run.record,
-                overrides=list(latest.values()),
+                overrides=masked_words(latest.values()),
                 expressions=point.expressions,
                 code=code,
                 objective=point.settings.objective,
             )
         else:
             continue
-        write_text(run.config, to_yaml(point.config | {"output_dir": escaped(str(run.path))}))
+        text = to_yaml(point.config | {"output_dir": escaped(str(run.path))})
+        write_text(run.config, text, mode=mode if planned.is_new else mode & run.config.stat().st_mode)
         run.write_record(record)
 
 
+def _readable_as(sources: Iterable[Path], root: Path) -> int:
+    mode, group = 0o666, root.stat().st_gid
+    for source in sources:
+        if not source.is_relative_to(BUNDLED / "configs"):
+            mode &= allowed_by(source.stat(), group) & allowed_by_folders(source, root)
+    return mode
+
+
 def _hydra_of(planned: Planned, number: int) -> dict[str, object]:
-    hydra, overrides = planned.point.hydra, planned.point.overrides
+    hydra, overrides = planned.point.hydra, masked_words(planned.point.overrides)
     ours = [line for line in overrides if not line.lstrip("+~").startswith(("hydra.", "hydra/"))]
     job = hydra["job"] | {"num": number}
     if "override_dirname" in job:

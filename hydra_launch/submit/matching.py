@@ -7,6 +7,7 @@ from typing import Any
 from hydra_launch.config import keys
 from hydra_launch.config.names import folder_name
 from hydra_launch.config.points import Point
+from hydra_launch.config.secrets import has_secret
 from hydra_launch.config.yaml_files import read_plain
 from hydra_launch.runs.folder import RunFolder, SweepFolder
 
@@ -48,7 +49,13 @@ def _as_written(config: dict[str, Any], expressions: dict[str, str]) -> dict[str
 def differences(run: RunFolder, point: Point) -> dict[str, str]:
     old, new = _as_written(read_plain(run.config), run.record.expressions), _as_written(point.config, point.expressions)
     pairs = {key: (repr(old.get(key)), repr(new.get(key))) for key in old | new if old.get(key) != new.get(key)}
-    return {key: f"{key}: {before} -> {after}" for key, (before, after) in pairs.items() if before != after}
+    return {
+        key: f"{key}: another value"
+        if has_secret([{key: old.get(key)}, {key: new.get(key)}])
+        else f"{key}: {was} -> {now}"
+        for key, (was, now) in pairs.items()
+        if was != now
+    }
 
 
 def as_first_frozen(point: Point, run: RunFolder) -> Point:

@@ -16,6 +16,7 @@ from hydra_launch.config import keys, target
 from hydra_launch.config.freeze import escaped, replaced
 from hydra_launch.config.names import folder_name
 from hydra_launch.config.points import Point
+from hydra_launch.config.secrets import masked_words
 from hydra_launch.config.yaml_files import read_plain
 from hydra_launch.errors import UsageError
 from hydra_launch.results.status import State, Status, statuses
@@ -49,6 +50,10 @@ class Plan:
     sources: Sources | None  # for a new snapshot
     cwd: Path
     folders: Sequence[RunFolder] = ()  # of all the points asked for, in their order
+
+    @property
+    def has_secret(self) -> bool:
+        return any(planned.point.has_secret for planned in self.runs)
 
     @property
     def code(self) -> Path:
@@ -133,7 +138,11 @@ def root_of(points: Sequence[Point]) -> Path:
     parent = OUTPUTS / _name(first) if first.config["auto_output_dir"] else OUTPUTS
     for name in names_in(parent)[-1:]:
         killed = read_json(RunFolder(parent / name).unfinished_launch)
-        if killed and killed["command"] == sys.argv[1:] and not Launch(**killed["launch"]).process_is_running():
+        if (
+            killed
+            and killed["command"] == masked_words(sys.argv[1:])
+            and not Launch(**killed["launch"]).process_is_running()
+        ):
             return parent / name
     return parent / _timestamp()
 
@@ -146,8 +155,15 @@ def _name(point: Point) -> str:
         for part in parts
         if not part.lstrip("+~").startswith(("slurm", "launch.", "hydra", "output_dir", "dist_url", "machine_rank"))
     ]
-    program = [Path(str(word)).name.removesuffix(".py") for word in point.config["script"] or [] if word != "-m"]
-    return folder_name([*parts, *program[:1]])
+    public = [part for part, masked in zip(parts, masked_words(parts), strict=True) if part == masked]
+    return folder_name([*public, program_of(point)] if point.config["script"] else public)
+
+
+def program_of(point: Point) -> str:
+    """The name of its script, or of its entry's module."""
+    if script := point.config["script"]:
+        return next((Path(str(word)).name.removesuffix(".py") for word in script if word != "-m"), "")
+    return Path(str(point.settings.entry).rpartition(":")[0].removesuffix(".py")).name.rpartition(".")[2]
 
 
 def _timestamp() -> str:

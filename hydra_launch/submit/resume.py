@@ -14,6 +14,8 @@ from hydra_launch.config.compose import Composer, complete_profile, is_option, s
 from hydra_launch.config.freeze import dotted, freeze, replaced, resolver_calls
 from hydra_launch.config.overrides import apply_overrides, plain, spelled
 from hydra_launch.config.points import Point
+from hydra_launch.config.references import check_references
+from hydra_launch.config.secrets import has_secret
 from hydra_launch.config.settings import settings_of
 from hydra_launch.config.yaml_files import read_plain
 from hydra_launch.errors import UsageError
@@ -83,6 +85,7 @@ def _revised(point: Point, composer: Composer, overrides: Sequence[Override]) ->
         raise UsageError(
             f"a run's config is already composed, so resume cannot choose {choice.input_line}. Set values."
         )
+    config.launch = keys.LAUNCH | plain(config.launch)  # an earlier release had fewer
     OmegaConf.set_struct(config, True)
     apply_overrides(config, values)
     settle_profile(config)
@@ -92,6 +95,7 @@ def _revised(point: Point, composer: Composer, overrides: Sequence[Override]) ->
     config.opts = options + [spelled(o).lstrip("+") for o in values if is_option(o) or o.key_or_group in was_option]
 
     revised = plain(config)
+    check_references(revised, only=changed)
     calls = {path: text for path, text in resolver_calls(revised).items() if dotted(path) in changed}
     frozen = freeze(config, calls)
     for path, value in frozen.items():
@@ -105,6 +109,7 @@ def _revised(point: Point, composer: Composer, overrides: Sequence[Override]) ->
         point,
         overrides=(*point.overrides, *map(spelled, overrides)),
         config=revised,
+        has_secret=has_secret([revised["slurm"], list(map(spelled, overrides))]),
         expressions=expressions | {dotted(path): calls[path] for path in frozen},
         settings=settings_of(revised, lambda: config),
     )

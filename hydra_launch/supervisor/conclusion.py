@@ -48,6 +48,7 @@ def _announcement(attempt: Attempt, history: History) -> str:
     assert attempt.move
     at = "" if attempt.step is None else f" at step {attempt.step}"
     sentences = [f"Attempt {attempt.number} ended{at}: {attempt.ending}."]
+    sentences += filter(None, [attempt.unsaved_stop])
     if attempt.number > history.earlier:
         sentences.append(_ANNOUNCEMENTS[attempt.move].format(reason=attempt.reason))
     if attempt.ran_blind and attempt.move in (Move.RESTART, Move.REQUEUE):

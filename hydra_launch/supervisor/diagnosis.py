@@ -20,7 +20,8 @@ def of_exception(reported: Failure) -> Failure:
     """What a rank said of itself, with what its message gives away."""
     is_memory = reported.cause is Cause.EXCEPTION and _OUT_OF_MEMORY.search(reported.message)
     cause = Cause.OUT_OF_MEMORY if is_memory else reported.cause
-    return _failure(cause, reported.message, reported.traceback, bool(_VICTIM.search(reported.message)))
+    is_victim = reported.is_victim or bool(_VICTIM.search(reported.message))
+    return _failure(cause, reported.message, reported.traceback, is_victim)
 
 
 def of_exit(code: int, log: str, oom_killed: bool) -> Failure:

@@ -36,6 +36,7 @@ class Forkserver:
         # A script must import the release that supervises it, although another may be installed or in its snapshot.
         self.launcher_path = tempfile.mkdtemp(prefix="hydra-launch-")
         Path(self.launcher_path, PACKAGE.name).symlink_to(PACKAGE)
+        Path(self.launcher_path, "sitecustomize.py").symlink_to(PACKAGE / "rank" / "sitecustomize.py")
         self._socket, theirs = socket.socketpair()
         # The folder that the command was typed in stays off the path: ranks import from the snapshot.
         path = [entry for entry in sys.path[1:] if entry] + [str(PACKAGE.parent)]
@@ -57,6 +58,10 @@ class Forkserver:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             theirs.close()
         background(self._listen)
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
 
     def fork(self, task: Fork, descriptors: Sequence[int]) -> None:
         self._has_forked = True

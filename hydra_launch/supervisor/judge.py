@@ -1,6 +1,7 @@
 """Why an attempt ended. Nothing else decides that, and `policy` then says what follows."""
 
 import dataclasses
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -8,6 +9,11 @@ from hydra_launch.runs.attempt import INTERRUPTIONS, Attempt, Cause, Ending
 
 # Slurm signals a rank and its supervisor together, and the rank's answer may reach the leader first.
 _SIGNAL_LAG = 1.0  # seconds
+# Not an assertion or an illegal access, which a bug would bring on any node.
+_GPU_ERROR = re.compile(
+    r"CUDA (driver )?error: (unspecified launch failure|unknown error|uncorrectable|.*(ECC|NVLink|busy or unavailable))"
+    r"|NCCL.*(unhandled (system|cuda) error|ncclSystemError|ncclUnhandledCudaError)"
+)
 
 
 @dataclass(frozen=True)
@@ -102,7 +108,13 @@ def _first_fault(evidence: Evidence, earlier: Sequence[Attempt]) -> Ending | Non
     ending = (culprits or evidence.faults)[0].ending
     if ending.cause is Cause.MISTAKE and any(map(ran_well, earlier)):
         return dataclasses.replace(ending, cause=Cause.EXCEPTION)  # say, an ImportError from a file server
+    if _is_gpu_error(ending) and any(a.job_id and _is_gpu_error(a.ending, on=ending.node) for a in earlier):
+        return dataclasses.replace(ending, cause=Cause.BAD_GPU)
     return ending
+
+
+def _is_gpu_error(ending: Ending | None, on: str | None = None) -> bool:
+    return ending is not None and on in (None, ending.node) and bool(_GPU_ERROR.search(ending.message))
 
 
 def ran_well(attempt: Attempt) -> bool:

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import signal
 import tempfile
 import threading
@@ -20,6 +19,9 @@ from hydra_launch.runs.folder import RunFolder
 from hydra_launch.supervisor import diagnosis
 from hydra_launch.supervisor.connections import Member, background
 from hydra_launch.supervisor.forkserver import Forkserver
+from hydra_launch.supervisor.wrapped import Wrapped, handles, wrapped_by
+
+_SAVE_WAIT = 600  # seconds for the programs of a shell that has died of a stop, unless the notice ends sooner
 
 
 @dataclass
@@ -33,6 +35,8 @@ class _Rank:
     pid: int | None = None
     exited: bool = False
     told: bool = False  # to stop
+    wrapped: Wrapped | None = None  # what its shell script had started, when it was told or died
+    shell_exit: tuple[int, float] | None = None  # its status, and until when those programs are waited for
     heard_out: threading.Event = field(default_factory=threading.Event)
 
 
@@ -93,7 +97,14 @@ class Ranks:
                     self._cleared()
 
     def tick(self) -> None:
-        """Speaks for ranks that have no heartbeat: one that waits for the forkserver's imports, and a script."""
+        """Sees to what shells have left, and speaks for ranks with no heartbeat: scripts, and the unforked."""
+        for rank in self._ranks.values():
+            if (
+                rank.shell_exit
+                and rank.wrapped
+                and (not rank.wrapped.is_running or time.monotonic() > rank.shell_exit[1])
+            ):
+                self._report_exit(rank, rank.shell_exit[0])
         if not self._settings.hang_timeout:
             return
         for rank in self._ranks.values():
@@ -111,7 +122,7 @@ class Ranks:
     def may_act_on(self, number: int) -> bool:
         """Whether the user's code may have a handler for a signal. In a script, any child may."""
         untrained = [rank.pid for rank in self._ranks.values() if rank.pid and rank.page.step is None]
-        return any(self._settings.is_script or _handles(pid, number) for pid in untrained)
+        return any(self._settings.is_script or handles(pid, number) for pid in untrained)
 
     def _start(self, order: Start) -> None:
         self._has_started, self._oom_kills = True, diagnosis.oom_kills()
@@ -165,6 +176,20 @@ class Ranks:
         if rank.exited:
             return
         rank.exited = True
+        was_stopped = rank.page.must_stop or code in (-signal.SIGTERM, 128 + signal.SIGTERM)
+        if was_stopped and self._wrapped(rank).is_running:
+            rank.shell_exit = code, time.monotonic() + _SAVE_WAIT
+        else:
+            self._report_exit(rank, code)
+
+    def _wrapped(self, rank: _Rank) -> Wrapped:
+        if not self._settings.may_be_wrapper:
+            return Wrapped([], [])
+        rank.wrapped = rank.wrapped or wrapped_by(self._server.pid, rank.number)
+        return rank.wrapped
+
+    def _report_exit(self, rank: _Rank, code: int) -> None:
+        rank.shell_exit = None
         # Its last words go first. A child that it left behind may keep the pipe open.
         rank.heard_out.wait(0.25)
         oom_killed = diagnosis.oom_kills() > self._oom_kills
@@ -178,9 +203,16 @@ class Ranks:
 
     def _interrupt(self, rank: _Rank) -> None:
         """A rank that is training reads its page. Any other is sent a signal that it handles, or else TERM."""
-        if rank.pid and rank.page.must_stop and rank.page.step is None and not rank.told:
+        if not (rank.pid and rank.page.must_stop) or rank.told:
+            return
+        wrapped = self._wrapped(rank)
+        targets = {shell.pid for shell in wrapped.shells}  # or it would go on to its next command
+        if rank.page.step is None:
             rank.told = True
-            self._signal(rank, signal.SIGUSR2 if _handles(rank.pid, signal.SIGUSR2) else signal.SIGTERM)
+            targets |= {program.pid for program in wrapped.programs} | (set() if rank.exited else {rank.pid})
+        for pid in targets:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGUSR2 if handles(pid, signal.SIGUSR2) else signal.SIGTERM)
 
     def _dump_stacks(self) -> None:
         ranks = [rank for rank in self._ranks.values() if not rank.exited]
@@ -206,11 +238,3 @@ def _size(log: Path) -> int:
         return log.stat().st_size
     except OSError:
         return 0
-
-
-def _handles(pid: int, number: int) -> bool:
-    try:
-        caught = re.findall(r"SigCgt:\s*(\w+)", Path(f"/proc/{pid}/status").read_text())[0]
-    except OSError:
-        return False
-    return bool(int(caught, 16) >> (number - 1) & 1)

@@ -41,6 +41,8 @@ class Watch:
         self.evidence = Evidence(membership.world_size, attempt.nodes)
         self._notice: Notice | None = None
         self._arrived: set[int] = set()
+        self._connected: set[int] = set()
+        self._connecting = 0.0  # seconds for which all have been there, and not yet connected
         self._stopped: set[int] = set()
         self._exited: set[int] = set()
         self._deadline = math.inf
@@ -70,6 +72,9 @@ class Watch:
             self._look_around()
             if self._settings.hang_timeout and self._silence > self._settings.hang_timeout:
                 self._examine_hang(self._settings.hang_timeout)
+                return
+            if self._connecting > self._settings.start_timeout:
+                self._blame_link()
                 return
 
     def blame_supervisor(self, error: Exception) -> None:
@@ -110,6 +115,8 @@ class Watch:
         match report:
             case protocol.Alive():
                 self._silence = 0
+            case protocol.Connected():
+                self._connected.add(rank)
             case protocol.LoopsEnded():
                 evidence.loops_ended.add(rank)
             case protocol.Returned(result):
@@ -147,6 +154,8 @@ class Watch:
                 if report.name.startswith("step-"):
                     attempt.saved_step, attempt.saved_at = report.step, report.taken_at
                 self._log_save("saved", report)
+            case protocol.NotExact(reason):
+                attempt.not_exact = attempt.not_exact or reason
             case protocol.SaveFailed():
                 self._log_save("save_failed", report)
 
@@ -169,6 +178,8 @@ class Watch:
             return
         # A job that Slurm suspended for a day was not silent for a day.
         self._silence += min(now - self._ticked, 2)
+        if self._attempt.arrived and len(self._connected) < self._attempt.ranks and self._must_connect:
+            self._connecting += min(now - self._ticked, 2)
         self._ticked = self._attempt.seen = now
         if (step := self._local_step()) is not None:
             self._attempt.step = step
@@ -226,6 +237,16 @@ class Watch:
             is_victim = one.rank not in absent if absent else one.failure.is_victim
             message = one.failure.message + detail
             self._fail(one.rank, dataclasses.replace(one.failure, message=message, is_victim=is_victim))
+
+    @property
+    def _must_connect(self) -> bool:
+        return self._membership.machines > 1 and not self._settings.is_script
+
+    def _blame_link(self) -> None:
+        """Where all ranks wait, nothing tells whose link is dead. Another allocation without one of them may do."""
+        rank = max(set(range(self._attempt.ranks)) - self._connected)
+        waited = spoken(self._settings.start_timeout)
+        self._fail(rank, Failure(Cause.BAD_GPU, f"it could not exchange data with the other ranks within {waited}"))
 
     def _losses(self) -> list[Ending]:
         crew, ranks_of = self._crew, self._membership.ranks_of

@@ -1,4 +1,4 @@
-"""Notices when the user's loop is in the middle of accumulating gradients, where no save may fall."""
+"""Gradients that no optimizer has used yet. A save waits for them to be used, and holds those that still are not."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from hydra_launch.checkpoint.optimizers import parameters_of
+from hydra_launch.pytorch import private
+
 _FIRST_WINDOW = 1024  # steps that an optimizer may take over its first update
+_USED_AT = "hydra_launch_used_at"  # an attribute of a gradient: its version when an optimizer last used it
 
 
 @dataclass
@@ -14,38 +18,61 @@ class _Rhythm:
     idle: int = 0  # steps since its last update
     window: int = 0  # the most that it has been seen to wait
 
+    @property
+    def is_retired(self) -> bool:
+        return self.idle > (max(64, 8 * self.window) if self.window else _FIRST_WINDOW)
+
 
 class Accumulation:
     def __init__(self) -> None:
         self._rhythms: dict[Optimizer, _Rhythm] = {}
+        self._waited: int | None = None  # steps since a save first had to wait
 
     def watch(self, optimizer: Optimizer) -> None:
         if optimizer not in self._rhythms:
             rhythm = self._rhythms[optimizer] = _Rhythm()
-            optimizer.register_step_post_hook(lambda *_: _note_update(rhythm))
+            optimizer.register_step_post_hook(lambda *_: _note_update(optimizer, rhythm))
 
     def begin_step(self) -> None:
         for rhythm in self._rhythms.values():
             rhythm.idle += 1
+        if self._waited is not None:
+            self._waited += 1
 
     def is_under_way(self) -> bool:
-        updated = {
-            id(p) for optimizer, rhythm in self._rhythms.items() if not rhythm.idle for p in _parameters(optimizer)
-        }
+        """Whether a save should wait. It waits for one update of each optimizer at most.
+
+        Where two take turns, each one's backward pass may leave gradients for the other, and no moment is free of them.
+        """
+        self._waited = waited = self._waited or 0
+        none_has_updated = all(rhythm.idle for rhythm in self._rhythms.values())
         # FSDP keeps the gradients that it has not yet exchanged out of sight.
         return any(
-            (parameter.grad is not None and id(parameter) not in updated)
-            or (isinstance(parameter, DTensor) and not updated)
+            _has_unused_gradient(parameter) or (none_has_updated and isinstance(parameter, DTensor))
             for optimizer, rhythm in self._rhythms.items()
-            # One that has fallen silent for long has been retired, and its gradients will never be used.
-            if 0 < rhythm.idle <= (max(64, 8 * rhythm.window) if rhythm.window else _FIRST_WINDOW)
-            for parameter in _parameters(optimizer)
+            if rhythm.idle >= max(waited, 1) and not rhythm.is_retired
+            for parameter in parameters_of(optimizer)
         )
 
+    def saved(self) -> None:
+        self._waited = None
 
-def _note_update(rhythm: _Rhythm) -> None:
+
+def unused_gradients(optimizer: Optimizer) -> dict[int, Tensor]:
+    """By the index of their parameter."""
+    parameters = enumerate(parameters_of(optimizer))
+    return {index: p.grad for index, p in parameters if p.grad is not None and _has_unused_gradient(p)}
+
+
+def _has_unused_gradient(parameter: Tensor) -> bool:
+    gradient = parameter.grad
+    if gradient is None or getattr(gradient, _USED_AT, None) == private.version_of(gradient):
+        return False
+    return isinstance(gradient, DTensor) or gradient.is_sparse or bool(gradient.any())
+
+
+def _note_update(optimizer: Optimizer, rhythm: _Rhythm) -> None:
     rhythm.window, rhythm.idle = max(rhythm.window, rhythm.idle), 0
-
-
-def _parameters(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    for parameter in parameters_of(optimizer):
+        if (gradient := parameter.grad) is not None:
+            setattr(gradient, _USED_AT, private.version_of(gradient))

@@ -11,6 +11,7 @@ from hydra_launch.pytorch.peers import Peers
 _VOTE_EVERY = 0.25  # seconds
 _LONGEST_STRIDE = 32  # steps between votes
 _SHORTEST_INTERVAL = 5.0
+_SLOW_STEP, _SLOW_STEP_PER_RANK = 5.0, 0.2  # seconds
 
 
 def auto_interval(stall: float, write: float) -> float:
@@ -29,7 +30,8 @@ class Ballot(NamedTuple):
 class Cadence:
     """Ranks vote every few steps and read each result at the next vote, so nobody waits for it.
 
-    Steps that are slow anyway wait for their own vote, which makes a stop one step sooner.
+    A vote passes through every rank twice. Only steps so slow that this is nothing beside them wait for their own,
+    which makes a stop one step sooner.
     """
 
     def __init__(self, every: Interval, peers: Peers, page: Page, pace: Callable[[], float | None]) -> None:
@@ -63,7 +65,7 @@ class Cadence:
         self._count_pending_vote()
         ballot = Ballot(go_on=not self._page.must_stop, save=self._is_time_to_save(now), stride=stride)
         self._pending = self._peers.start_minimum(*ballot)
-        if not self._stride or self._peers.world_size == 1:
+        if self._peers.world_size == 1 or step_time > _SLOW_STEP + _SLOW_STEP_PER_RANK * self._peers.world_size:
             self._count_pending_vote()
         self._countdown = self._stride if self._peers.world_size > 1 else 0
 

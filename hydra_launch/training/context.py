@@ -9,6 +9,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from hydra_launch.config import keys
 from hydra_launch.config.names import folder_name
+from hydra_launch.config.secrets import masked_words
 from hydra_launch.config.settings import Settings, read_settings
 from hydra_launch.protocol import RUN_DIR_VARIABLE
 from hydra_launch.runs.folder import OUTPUTS, RunFolder
@@ -25,7 +26,10 @@ class Context:
     def of(folder: RunFolder, config: DictConfig, settings: Settings) -> "Context":
         source = config.launch.init_from
         return Context(
-            folder, settings, seed_of(config), Path(folder.record.cwd, Path(source).expanduser()) if source else None
+            folder,
+            settings,
+            seed_of(config, folder),
+            Path(folder.record.cwd, Path(source).expanduser()) if source else None,
         )
 
 
@@ -36,13 +40,15 @@ def current() -> Context:
     """A script started by plain `python` or torchrun has the defaults, and a folder named after its command."""
     if of_entry:
         return of_entry
-    command = folder_name([" ".join([Path(sys.argv[0]).stem, *sys.argv[1:]])])
+    command = folder_name([" ".join([Path(sys.argv[0]).stem, *masked_words(sys.argv[1:])])])
     folder = RunFolder(Path(os.environ.get(RUN_DIR_VARIABLE) or OUTPUTS / command).absolute())
     config = folder.load_config() if folder.exists() else OmegaConf.create(keys.TOP)
     return Context.of(folder, config, read_settings(config))
 
 
-def seed_of(config: DictConfig) -> int:
-    seed = OmegaConf.select(config, "seed", throw_on_resolution_failure=False)
+def seed_of(config: DictConfig, run: RunFolder) -> int:
+    seed = OmegaConf.select(config, "seed", default=0, throw_on_resolution_failure=False)
+    if seed is None:  # unseeded, yet every attempt of one run must draw what the first did
+        return int(run.id[:8], 16)
     # An app's own `seed` may be anything, and one from the environment is text.
     return int(seed) if isinstance(seed, int) or str(seed).isdecimal() else 0

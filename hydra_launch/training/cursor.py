@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-NAME = "@loop"  # in a checkpoint. No keyword argument of `track` can have this name.
+NAME = "@loop"  # in a checkpoint. No keyword argument of `track` can have such a name.
+NEXT_BATCH = "@next"  # the fingerprint of the batch that followed
+GRADIENTS = "@gradients"  # those that no optimizer had used yet
 
 RandomState = dict[str, Any]
 
@@ -23,6 +25,9 @@ class Position:
     data: dict[str, Any] | None = None  # what its `DataPosition` needs to get there again
     rng: RandomState = field(default_factory=dict)
     draws: dict[tuple[int, ...], RandomState] = field(default_factory=dict)  # what the code between loops began with
+    beside: list[dict[str, Any]] = field(default_factory=list)  # the passes that were open outside `run.steps`
+    doubts: list[str] = field(default_factory=list)  # why a resume from here would not be exact
+    wandb: dict[str, int] = field(default_factory=dict)  # the next step of each W&B run
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,7 @@ class Cursor:
     position: Position
     best: float  # the best score so far, or NaN
     revision: dict[str, Any]  # how the optimizers and schedulers were built
+    bucket_orders: dict[str, list[int]] | None  # what each DDP had learnt; None in format 1
 
     def to_state(self) -> dict[str, Any]:
         return {
@@ -38,11 +44,18 @@ class Cursor:
             "feed": self.position.data,
             "rng": self.position.rng,
             "draws": self.position.draws,
+            "beside": self.position.beside,
+            "doubts": self.position.doubts,
+            "wandb": self.position.wandb,
+            "buckets": self.bucket_orders,
             "best": self.best,
             "revision": self.revision,
         }
 
     @staticmethod
     def from_state(state: dict[str, Any]) -> "Cursor":
-        position = Position(LoopId(*state["place"]), state["offset"], state["feed"], state["rng"], state["draws"])
-        return Cursor(position, state["best"], state["revision"])
+        later = {key: state[key] for key in ("beside", "doubts", "wandb") if key in state}  # than format 1
+        position = Position(
+            LoopId(*state["place"]), state["offset"], state["feed"], state["rng"], state["draws"], **later
+        )
+        return Cursor(position, state["best"], state["revision"], state.get("buckets"))

@@ -1,27 +1,27 @@
 """The position in the user's loops, and what happens between two steps: saving, stopping and resuming."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from enum import Enum, auto
-from itertools import islice
 from typing import Any
-
-import torch
 
 from hydra_launch.checkpoint.manifest import ResumePoint
 from hydra_launch.checkpoint.writer import PendingSave
 from hydra_launch.config.settings import Settings
 from hydra_launch.errors import UsageError
+from hydra_launch.libraries import private_wandb
 from hydra_launch.protocol import Progress
 from hydra_launch.pytorch import rng
 from hydra_launch.training import stopping
 from hydra_launch.training.cadence import Cadence, auto_interval
-from hydra_launch.training.cursor import LoopId, Position, RandomState
-from hydra_launch.training.data_position import DataPosition, position_in
+from hydra_launch.training.cursor import NEXT_BATCH, LoopId, Position, RandomState
+from hydra_launch.training.data.passes import END
+from hydra_launch.training.data.position import DataPosition
+from hydra_launch.training.data.side_passes import OpenPass, SidePasses
 from hydra_launch.training.metrics import Metrics
 from hydra_launch.training.supervisor_channel import channel
 from hydra_launch.training.tracked_state import TrackedState
-
-_END = object()
+from hydra_launch.training.variables import stray_iterators
 
 
 class Exit(Enum):
@@ -35,21 +35,23 @@ class Exit(Enum):
 
 class Loop:
     def __init__(
-        self, tracked: TrackedState, metrics: Metrics, settings: Settings, seed: int, device: torch.device
+        self, tracked: TrackedState, metrics: Metrics, side: SidePasses, settings: Settings, seed: int
     ) -> None:
         self._tracked, self._resumption, self._metrics = tracked, tracked.resumption, metrics
-        self._settings, self._seed, self._device = settings, seed, device
+        self._settings, self._seed, self._side, self._device = settings, seed, side, side.around.device
         self._page = channel().page
         checkpoint = self._resumption.checkpoint
-        self._resharded = bool(checkpoint and checkpoint.resharded)
+        side.is_resized = bool(checkpoint and checkpoint.resharded)
         self.step = self._saved_step = checkpoint.step if checkpoint else 0
         self.place, self.offset = LoopId(), 0
+        self.before_step: Callable[[], None] | None = None
         self.after_step: Callable[[Any], None] | None = None
         self.cadence = Cadence(settings.checkpoint_every, tracked.peers, self._page, self._pace)
         self.total_steps: int | None = None
         self._exit: Exit | None = None  # None within a loop, and before the first
         self._epochs: int | None = None
-        self._stepping = False
+        self._data: DataPosition | None = None  # within `run.steps`
+        self._is_searching = False
         self._end: Position | None = None  # where a longer run would go on
         self._draws: dict[tuple[int, ...], RandomState] = {}
 
@@ -66,7 +68,8 @@ class Loop:
         return self._exit in (Exit.STEPS_RAN_OUT, Exit.BREAK) and not stopping.code_hears_signals()
 
     def moment(self) -> tuple[int, ...]:
-        return (self._seed, *self.place, self.offset)
+        offset = self._data.offset if self._data and self._is_searching else self.offset
+        return (self._seed, *self.place, offset)
 
     def epochs(self, count: int) -> Iterator[int]:
         phase, first = self.place.phase + 1, 0
@@ -94,8 +97,8 @@ class Loop:
             self.place, self.offset, self._epochs = LoopId(phase + 1), 0, None
             self._hand_back()
 
-    def steps(self, source: Iterable[Any]) -> Iterator[Any]:
-        if self._stepping:
+    def steps(self, source: Iterable[Any], total: int | None) -> Iterator[Any]:
+        if self._data:
             raise UsageError("run.steps cannot be nested. Loop over an evaluation's loader directly.")
         self.place, self.offset = self.place._replace(loop=self.place.loop + 1), 0
         target = self._resumption.target
@@ -103,14 +106,16 @@ class Loop:
             return self._hand_back()
         if target and self.place > target.place:
             raise UsageError("the program passed the place where its checkpoint was taken. Have its loops changed?")
-        data = position_in(source, rng.derive(self.moment()), self._tracked.generators, self._device)
-        iterator = self._open(data)
-        self._stepping, self._exit = True, None
+        data = DataPosition(source, rng.derive(self.moment()), total, self._side)
+        self._open(data)
+        self._data, self._exit = data, None
         try:
-            while (batch := self._next(data, iterator)) is not _END:
+            while (batch := self._next(data)) is not END:
                 self._tracked.accumulation.begin_step()
                 self.step += 1
                 self.offset += 1
+                if self.before_step:
+                    self.before_step()
                 yield batch
                 self._page.step = self.step
                 if self.after_step:
@@ -120,7 +125,7 @@ class Loop:
             self._note_break()
             raise
         finally:
-            self._stepping = False
+            self._data = None
             self._end = self._position(data)
             self._hand_back()
 
@@ -141,58 +146,90 @@ class Loop:
         nothing_to_save = self.step == self._saved_step
         return self.ran_out or nothing_to_save or self._tracked.peers.all_sign(f"left-{self.step}", seconds=5)
 
-    def _open(self, data: DataPosition) -> Iterator[Any]:
-        target = self._resumption.target
-        offset, saved = (target.offset, target.data) if target else (0, None)
-        if saved and self._resharded:
-            saved = {key: value for key, value in saved.items() if key != "loader"}
-        iterator, behind = data.open(offset, saved)
-        self.offset = offset - behind
-        for _ in islice(iterator, behind):
-            self.offset += 1
-        self.offset = offset
-        if target:
-            self._arrive(target)
+    def _open(self, data: DataPosition) -> None:
+        private_wandb.keep_steps_single()
+        self._side.follow_data_loaders()
+        if target := self._resumption.target:
+            self._arrive(target, data)
+        else:
+            data.begin()
         if data.length is not None:
             later_epochs = self._epochs - self.place.epoch - 1 if self._epochs else 0
-            self.total_steps = self.step - offset + data.length * (1 + later_epochs)
+            self.total_steps = self.step - self.offset + data.length * (1 + later_epochs)
         if self._page.step is None:
-            self._tracked.check_initial_weights()
+            self._tracked.begin_training()
             stopping.begin_training(self.step, self._tracked.peers.rank)
-        return iterator
 
-    def _arrive(self, target: Position) -> None:
-        self._tracked.arrive()
-        if self._resharded:
-            rng.seed(rng.derive(self._seed, self.step), self._tracked.peers.rank)
+    def _arrive(self, target: Position, data: DataPosition | None = None) -> None:
+        """Called where the checkpoint was taken."""
+        tracked, resumption, peers = self._tracked, self._resumption, self._tracked.peers
+        tracked.arrive()
+        private_wandb.go_on_from(target.wandb)
+        if self._side.is_resized:
+            resumption.doubt("it went on with another number of ranks")
+            rng.seed(rng.derive(self._seed, self.step), peers.rank)
         else:
             rng.set_state(target.rng, self._device)
+        beside = [OpenPass(**found) for found in target.beside]
+        self._side.check_hands(beside)
+        doubts: list[str | None] = [*target.doubts]
+        if data:
+            generators = tracked.generators
+            here = rng.capture(self._device, generators)
+
+            def settle() -> None:
+                rng.rewind(here, self._device, generators)
+                self._side.restore(beside, inner_too=False)
+
+            self._data, self._is_searching = data, True
+            doubt = data.resume(
+                target.data or {},
+                target.offset,
+                resumption.next_batch,
+                settle,
+                settle_state=lambda: tracked.undo_replay([*data.current.own.parts, *self._side.own_parts()]),
+                on_all_ranks=peers.all,
+            )
+            self.offset, self._is_searching = target.offset, False
+            doubts.insert(0, doubt)
+        else:
+            self._side.restore(beside, inner_too=True)
+        for reason in filter(None, doubts):
+            resumption.doubt(reason)
 
     def _note_break(self) -> None:
         self._exit = Exit.BREAK_WHEN_TOLD if stopping.was_told() else Exit.BREAK
         self._tracked.peers.sign(f"left-{self.step}")
 
-    def _next(self, data: DataPosition, iterator: Iterator[Any]) -> Any:
+    def _next(self, data: DataPosition) -> Any:
         """The next batch, after a save if one is due. There is none before a loop's end, so a resumed loop runs."""
         self._page.step = self.step  # which counts a step that the user left by `break`
-        if self.offset == data.length or not self.cadence.wants_save(self.step):
-            return next(iterator, _END)
+        if self.offset == data.length:
+            return END if data.has_budget else data.fetch()
+        if not self.cadence.wants_save(self.step):
+            return data.fetch()
         tracked, urgent = self._tracked, self.cadence.stopping
         if self.step == self._saved_step:
             self.cadence.saved()
-            return self._stop() if urgent else next(iterator, _END)
+            return self._stop() if urgent else data.fetch()
         if tracked.peers.any(tracked.accumulation.is_under_way()):
-            return next(iterator, _END)
-        # Fetching may draw random numbers, so the state is taken first, even where only a fetch can tell the end.
-        certain = data.length is not None
-        pending = tracked.take(self._position(data), copy=not (urgent and certain))
-        batch = None if certain else next(iterator, _END)
-        if batch is _END:
-            return _END
-        self._write(pending, urgent)
-        if urgent:
-            self._stop()
-        return next(iterator, _END) if certain else batch
+            return data.fetch()
+        tracked.accumulation.saved()
+        # Fetching may draw random numbers, so the state is taken first.
+        doubts = self._doubts(data)
+        position = dataclasses.replace(self._position(data), doubts=doubts)
+        pending = tracked.take(position, copy=not (urgent and data.is_harmless))
+        batch, pending.share.trees[NEXT_BATCH] = data.fetch_with_fingerprint()
+        if batch is not END:
+            self._write(pending, urgent)
+            if urgent:
+                self._stop()
+        return batch
+
+    def _doubts(self, data: DataPosition) -> list[str]:
+        strays = stray_iterators(data.source)
+        advice = "is an iterator that begins afresh on each attempt. Give its data to run.steps"
+        return [*self._side.doubts(data.source), *(f"`{name}` {advice}" for name in strays)]
 
     def finish(self) -> None:
         """Saves the finished run's state, for export, evaluation and longer runs."""
@@ -217,6 +254,7 @@ class Loop:
     def _stop(self) -> None:
         self._tracked.writer.wait()
         self.report()
+        self._metrics.close()
         raise stopping.stop()
 
     def report(self) -> None:
@@ -226,8 +264,15 @@ class Loop:
             channel().send(Progress(self._metrics.latest, self.total_steps, writer.total_stall, stop_seconds))
 
     def _position(self, data: DataPosition | None) -> Position:
-        state = data.state(self.offset) if data else None
-        return Position(self.place, self.offset, state, rng.get_state(self._device), self._draws)
+        return Position(
+            self.place,
+            self.offset,
+            data.state() if data else None,
+            rng.get_state(self._device),
+            self._draws,
+            beside=list(map(vars, self._side.state())),
+            wandb=private_wandb.next_steps(),
+        )
 
     def _pace(self) -> float | None:
         writer = self._tracked.writer

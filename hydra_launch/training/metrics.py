@@ -16,6 +16,7 @@ from hydra_launch.errors import UsageError
 from hydra_launch.pytorch import devices
 from hydra_launch.runs.lease import Lease
 from hydra_launch.training.tensorboard import EventFile
+from hydra_launch.training.wandb_feed import Feed
 
 
 @dataclass
@@ -40,6 +41,7 @@ class Metrics:
         self._closed: deque[_Row | Mark] = deque()
         self._first_step = 0
         self._file: int | None = None
+        self._feed: Feed | None = None
         self._size, self._unwritten = 0, bytearray()
         self._lock = threading.Lock()
 
@@ -56,6 +58,17 @@ class Metrics:
         self._events = EventFile(lease, self._first_step)
         threading.Thread(target=self._keep_flushing, args=[on_flush], daemon=True).start()
 
+    def also_send_to(self, feed: Feed) -> None:
+        self._feed = feed
+
+    def close(self) -> None:
+        """Call it once nothing more will be logged."""
+        if self.is_open:
+            self.end_row()
+            self.flush()
+        if self._feed:
+            self._feed.close()
+
     @property
     def is_open(self) -> bool:
         return self._file is not None
@@ -68,15 +81,15 @@ class Metrics:
         if self._row is None or self._row.step != step:
             self.end_row()
         row = self._row = self._row or _Row(step, time.time())
-        on_gpu = False
+        device = None
         for name, value in values.items():
-            if isinstance(value, torch.Tensor) and value.is_cuda and value.numel() == 1:
-                value, on_gpu = value.detach().to("cpu", non_blocking=True), True
+            if isinstance(value, torch.Tensor) and devices.is_on_gpu(value) and value.numel() == 1:
+                value, device = value.detach().to("cpu", non_blocking=True), value.device
             elif not isinstance(value, int | float | str | None):
                 value = _number(name, value)
             row.values[name] = value
-        if on_gpu:
-            row.copied = torch.cuda.current_stream().record_event()
+        if device:
+            row.copied = devices.record_event(device)
 
     def end_row(self) -> None:
         if self._row:

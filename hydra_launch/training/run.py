@@ -5,20 +5,27 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
+from numbers import Real
 from typing import Any, Literal, TypeVar
 
 import torch.distributed as dist
+from torch.utils.data import IterableDataset
 
 from hydra_launch.checkpoint.manifest import ResumePoint
 from hydra_launch.errors import UsageError
+from hydra_launch.libraries import private_wandb
 from hydra_launch.protocol import LoopsEnded, UsesRun
 from hydra_launch.pytorch import devices
-from hydra_launch.training import context, tracing
-from hydra_launch.training.loader import Loader
+from hydra_launch.training import context, tracing, wandb_feed
+from hydra_launch.training.children import shield_children
+from hydra_launch.training.data.loader import Loader, Sharing
+from hydra_launch.training.data.passes import Surroundings
+from hydra_launch.training.data.side_passes import SidePasses
+from hydra_launch.training.data.stream import StreamLoader
 from hydra_launch.training.loop import Loop
 from hydra_launch.training.metrics import Metrics
 from hydra_launch.training.ownership import lease_on
-from hydra_launch.training.stopping import shield_children
+from hydra_launch.training.stopping import call_users_handlers
 from hydra_launch.training.supervisor_channel import channel
 from hydra_launch.training.tracked_state import TrackedState
 
@@ -36,6 +43,14 @@ class Run:
         self._context, self._settings = known, known.settings
         self._lease = lease_on(known.folder) if self.rank == 0 else None
         self._metrics = Metrics()
+        self._side = SidePasses(
+            Surroundings(self.device, generators=lambda: self._tracked.generators if self._has_begun else []),
+            step=lambda: self.step,
+            doubt=lambda reason: self._tracked.resumption.doubt(reason),
+        )
+        self._side.follow_data_loaders()
+        self._loaders = 0
+        private_wandb.keep_steps_single()
         channel().send(UsesRun())
 
     @property
@@ -45,18 +60,22 @@ class Run:
 
     def loader(
         self, dataset: Any, batch_size: int, *, shuffle: bool = False, drop_last: bool = False, **options: Any
-    ) -> Loader:
+    ) -> Any:
         """A loader whose batches hold `batch_size` samples over all ranks. Other options are DataLoader's."""
-        return Loader(
-            dataset,
-            batch_size,
-            shuffle=shuffle,
-            drop_last=drop_last,
-            rank=self.rank,
-            world_size=self.world_size,
+        self._loaders += 1
+        number = self._loaders
+        sharing = Sharing(
+            self.rank,
+            self.world_size,
             moment=lambda: self._loop.moment() if self._has_begun else (self._context.seed,),
-            **options,
+            open_pass=self._side.open,
+            is_common=lambda name, value: (
+                not self._has_begun or self._tracked.peers.is_common(f"{number}/{name}", value)
+            ),
         )
+        is_stream = isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")
+        kind = StreamLoader if is_stream else Loader
+        return kind(dataset, batch_size, sharing, shuffle=shuffle, drop_last=drop_last, **options)
 
     def track(self, **state: Any) -> None:
         """Adds objects to every checkpoint, and restores them in place if the run is resuming.
@@ -64,15 +83,24 @@ class Run:
         Takes whatever has `state_dict` and `load_state_dict`, random generators, tensors, arrays and containers.
         """
         _ = self._loop
+        private_wandb.keep_steps_single()
+        self._side.follow_data_loaders()
         self._tracked.track(state)
 
     def epochs(self, count: int) -> Iterator[int]:
         """`range(count)`, from the epoch at which the run stopped."""
         return self._nothing() if self._settings.eval_only else self._loop.epochs(count)
 
-    def steps(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        """The batches, from the one at which the run stopped. Between two of them it saves, and stops if it must."""
-        return self._nothing() if self._settings.eval_only else self._loop.steps(batches)
+    def steps(self, batches: Iterable[Batch], *, total: int | None = None) -> Iterator[Batch]:
+        """The batches, from the one at which the run stopped. Between two of them it saves, and stops if it must.
+
+        With `total`, passes over the batches follow one another until the loop has taken that many steps.
+        """
+        if total is not None and (isinstance(total, bool) or not isinstance(total, Real) or total < 0 or total % 1):
+            raise UsageError(f"run.steps(total={total!r}) needs a whole number of steps.")
+        if self._settings.eval_only:
+            return self._nothing()
+        return self._loop.steps(batches, None if total is None else int(total))
 
     def log(self, values: Mapping[str, Any] | None = None, /, **named: Any) -> None:
         """Records rank 0's numbers for this step, without waiting for the GPU."""
@@ -108,7 +136,7 @@ class Run:
     @cached_property
     def _loop(self) -> Loop:
         tracked = self._tracked
-        loop = Loop(tracked, self._metrics, self._settings, self._context.seed, self.device)
+        loop = Loop(tracked, self._metrics, self._side, self._settings, self._context.seed)
         checkpoint, weights = tracked.resumption.checkpoint, tracked.initial_weights
         if self._settings.eval_only and not (weights or checkpoint):
             raise UsageError("eval_only has no weights to evaluate. Give launch.init_from, or the output_dir of a run.")
@@ -120,6 +148,8 @@ class Run:
             self._metrics.open(self._lease, checkpoint.step, checkpoint.manifest.purpose.metrics_bytes, loop.report)
         elif self._lease:
             self._metrics.open(self._lease, on_flush=loop.report)
+        if self._lease and self._settings.wandb:
+            self._metrics.also_send_to(wandb_feed.Feed(self._settings.wandb, self._context.folder))
         tracing.attach(loop, tracked, self._context.folder, self.device)
         return loop
 
@@ -134,12 +164,12 @@ class Run:
         if self._lease:
             if not self._metrics.is_open:
                 self._metrics.open(self._lease)
-            self._metrics.end_row()
-            self._metrics.flush()
+            self._metrics.close()
         if self._has_begun:
             self._loop.report()
             if self._loop.is_through:
                 channel().send(LoopsEnded())
+            call_users_handlers()
 
 
 _run: Run | None = None
@@ -163,9 +193,10 @@ def finish() -> None:
 
 
 def salvage() -> None:
-    """After an exception: gives a save that is under way a moment to be committed."""
+    """After an exception: gives a save that is under way, and what W&B still holds, a moment to be written."""
     if _run and _run._has_begun:
         _run._tracked.writer.wait(timeout=10)
+    private_wandb.flush_after_failure()
 
 
 def _finish_script(run: Run, pid: int, own_group: bool) -> None:

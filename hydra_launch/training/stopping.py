@@ -1,12 +1,11 @@
-"""Keeps a rank and its DataLoader workers alive through a signal, so that there is time to save."""
+"""Keeps a rank alive through a signal, so that there is time to save."""
 
-import atexit
-import multiprocessing
+import contextlib
 import signal
+import sys
 import threading
 import time
-from functools import cache
-from multiprocessing.process import BaseProcess
+from collections.abc import Callable
 from types import FrameType
 
 from hydra_launch import protocol
@@ -14,6 +13,7 @@ from hydra_launch.protocol import STOP_SIGNALS
 from hydra_launch.training.supervisor_channel import channel
 
 _received: list[int] = []
+_users_handlers: dict[int, Callable[[int, FrameType | None], object]] = {}
 
 
 class Stopped(SystemExit):
@@ -21,6 +21,7 @@ class Stopped(SystemExit):
 
 
 def stop() -> Stopped:
+    call_users_handlers()
     channel().send(protocol.Stopped())
     return Stopped(128 + (_received[0] if _received else signal.SIGTERM))
 
@@ -29,10 +30,21 @@ def begin_training(step: int, rank: int) -> None:
     """From here on a signal only asks to stop. The supervisor, if there is one, decides whether to."""
     if threading.current_thread() is threading.main_thread():
         for number in STOP_SIGNALS:
-            signal.signal(number, _note)
+            before = signal.signal(number, _note)
+            if callable(before) and before not in (_note, signal.default_int_handler):
+                _users_handlers[number] = before
     channel().page.step = step
     if rank == 0:
         channel().send(protocol.TrainingBegan(step, time.time()))
+
+
+def call_users_handlers() -> None:
+    """Only once the state is saved, since a handler may well exit, or have the loop left."""
+    numbers = _received or ([signal.SIGTERM] if channel().page.must_stop else [])
+    for number in numbers:
+        if handler := _users_handlers.pop(number, None):
+            with contextlib.suppress(SystemExit, KeyboardInterrupt):
+                handler(number, sys._getframe())
 
 
 def was_told() -> bool:
@@ -53,37 +65,3 @@ def _note(number: int, frame: FrameType | None) -> None:
     else:
         channel().page.ask_to_stop()
     _received.append(number)
-
-
-@cache
-def shield_children() -> None:
-    """Slurm signals every process of a job, and a DataLoader worker that dies of it takes its rank along.
-
-    Blocked signals are inherited under every start method, from a child's first instruction on. Since TERM then
-    cannot end a child, `terminate` has to kill.
-    """
-    start = BaseProcess.start
-
-    def start_shielded(process: BaseProcess) -> None:
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        try:
-            start(process)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        _exit_quietly()
-
-    BaseProcess.start = start_shielded  # type: ignore[method-assign, assignment]
-    BaseProcess.terminate = BaseProcess.kill  # type: ignore[method-assign]
-
-
-@cache
-def _exit_quietly() -> None:
-    """Ends the daemonic children at exit ahead of multiprocessing, whose TERM they would not hear."""
-
-    def end_children() -> None:
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # or torch reports its workers' deaths as errors
-        for child in multiprocessing.active_children():
-            if child.daemon:
-                child.kill()
-
-    atexit.register(end_children)

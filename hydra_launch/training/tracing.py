@@ -3,29 +3,29 @@
 import json
 import os
 import signal
-import sys
 import time
 from collections.abc import Iterator
-from types import FrameType
 from typing import Any
 
 import torch
-import xxhash
 from torch import nn
-from torch.distributed.tensor import DTensor
 
 from hydra_launch.checkpoint import tracked
 from hydra_launch.errors import UsageError
+from hydra_launch.libraries import private_torchmetrics
 from hydra_launch.protocol import DRILL_VARIABLE, DrillCues, decode
 from hydra_launch.pytorch import rng
 from hydra_launch.runs.folder import RunFolder
+from hydra_launch.training.data.fingerprint import fingerprint
 from hydra_launch.training.loop import Loop
 from hydra_launch.training.tracked_state import TrackedState
+from hydra_launch.training.variables import users_variables
 
 
 def attach(loop: Loop, tracked_state: TrackedState, run: RunFolder, device: torch.device) -> None:
     if DRILL_VARIABLE in os.environ:
-        loop.after_step = _Tracer(loop, tracked_state, run, device, decode(os.environ[DRILL_VARIABLE]))
+        tracer = _Tracer(loop, tracked_state, run, device, decode(os.environ[DRILL_VARIABLE]))
+        loop.before_step, loop.after_step = tracer.note_variables, tracer
 
 
 class _Tracer:
@@ -35,17 +35,21 @@ class _Tracer:
         self._loop, self._tracked, self._run, self._device, self._cues = loop, tracked_state, run, device, cues
         self._began: float | None = None
         self._loops: dict[tuple[int, ...], int] = {}  # steps seen in each
+        self._carried: dict[str, str] = {}
+
+    def note_variables(self) -> None:
+        """The counters and tensors with which a step begins, of which a resume brings back only the tracked."""
+        self._carried = {name: fingerprint(value) for name, value in users_variables() if _may_be_carried(value)}
 
     def __call__(self, batch: Any) -> None:
         loop, peers = self._loop, self._tracked.peers
         self._began = self._began or time.monotonic()
         self._loops[loop.place] = self._loops.get(loop.place, 0) + 1
-        pieces = {"data": {"the batch": batch}, "rng": rng.get_state(self._device), "tracked": self._tracked.state}
-        untracked = dict(self._untracked(sys._getframe(2)))
-        digests = {
-            kind: {name: _digest(value) for name, value in found.items()}
-            for kind, found in (pieces | {"untracked": untracked}).items()
-        }
+        untracked = dict(self._untracked())
+        pieces = {"rng": rng.get_state(self._device), "tracked": self._tracked.state, "untracked": untracked}
+        digests = {kind: {name: _digest(value) for name, value in found.items()} for kind, found in pieces.items()}
+        digests["data"] = {"the batch": _digest(batch) or fingerprint(batch)}
+        digests["carried"] = dict(self._carried)
         with self._run.trace(peers.rank).open("a") as trace:
             trace.write(json.dumps({"step": loop.step, "place": loop.place, **digests}) + "\n")
 
@@ -64,34 +68,29 @@ class _Tracer:
             if peers.rank == peers.world_size - 1:
                 os.kill(os.getpid(), signal.SIGKILL)
 
-    def _untracked(self, frame: FrameType | None) -> Iterator[tuple[str, Any]]:
+    def _untracked(self) -> Iterator[tuple[str, Any]]:
         """What has a state in the user's frames, but is in no checkpoint."""
         parts = [part for value in self._tracked.state.values() for part in (value, *tracked.stateful_parts(value))]
         kept = set(map(id, parts))
         weights = {id(p) for part in parts if isinstance(part, nn.Module) for p in part.parameters()}
-        while frame and not frame.f_globals.get("__name__", "").startswith(("hydra_launch.rank", "runpy")):
-            for name, value in _variables(frame):
-                if id(value) not in kept and _needs_tracking(value, weights):
-                    kept.add(id(value))
-                    yield f"{name} ({type(value).__name__})", value
-            frame = frame.f_back
+        for name, value in users_variables():
+            if id(value) not in kept and _needs_tracking(value, weights):
+                kept.add(id(value))
+                yield f"{name} ({type(value).__name__})", value
 
 
 def _needs_tracking(value: Any, weights: set[int]) -> bool:
     """`weights` holds the ids of the tracked parameters."""
     if isinstance(value, nn.Module):
-        return any(id(parameter) not in weights for parameter in value.parameters())
+        has_totals = bool(private_torchmetrics.totals_in(value)) and not any(True for _ in value.parameters())
+        return has_totals or any(id(parameter) not in weights for parameter in value.parameters())
     is_loader = hasattr(value, "__iter__")  # `run.steps` keeps those
     return (tracked.is_stateful(value) and not is_loader) or _holds_weights(value, weights)
 
 
-def _variables(frame: FrameType) -> Iterator[tuple[str, Any]]:
-    """A frame's variables and their attributes, where a data set or a trainer keeps its own."""
-    for name, value in {**frame.f_globals, **frame.f_locals}.items():
-        if not isinstance(value, type | type(sys)) and not type(value).__module__.startswith("hydra_launch."):
-            yield name, value
-            if not isinstance(value, nn.Module | torch.Tensor) and not tracked.is_stateful(value):
-                yield from ((f"{name}.{key}", item) for key, item in getattr(value, "__dict__", {}).items())
+def _may_be_carried(value: Any) -> bool:
+    items = value if type(value) is tuple and value else [value]
+    return all(type(item) in (int, float, torch.Tensor) for item in items)
 
 
 def _holds_weights(value: Any, weights: set[int]) -> bool:
@@ -105,12 +104,7 @@ def _holds_weights(value: Any, weights: set[int]) -> bool:
 
 
 def _digest(value: Any) -> str | None:
-    encoder = tracked.StateEncoder()
     try:
-        digest = xxhash.xxh3_64(json.dumps(encoder.encode(value, "")).encode())
+        return tracked.state_digest(value)
     except UsageError:
         return None
-    for tensor in encoder.tensors.values():
-        local = (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach().cpu()
-        digest.update(local.reshape(-1).clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().data)
-    return digest.hexdigest()

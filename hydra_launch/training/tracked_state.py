@@ -2,16 +2,19 @@
 
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from hydra_launch.checkpoint import tracked
 from hydra_launch.checkpoint.manifest import BestScore, Manifest, ResumePoint
+from hydra_launch.checkpoint.optimizers import parameters_of
+from hydra_launch.checkpoint.reader import Checkpoint
 from hydra_launch.checkpoint.weights import InitialWeights
 from hydra_launch.checkpoint.writer import Destination, PendingSave, Writer
 from hydra_launch.errors import UsageError
@@ -21,7 +24,7 @@ from hydra_launch.runs import checkpoints
 from hydra_launch.runs.folder import RunFolder
 from hydra_launch.runs.lease import Lease
 from hydra_launch.training import cursor
-from hydra_launch.training.accumulation import Accumulation
+from hydra_launch.training.accumulation import Accumulation, unused_gradients
 from hydra_launch.training.cursor import Cursor, Position
 from hydra_launch.training.resumption import Resumption
 from hydra_launch.training.revision import Revision
@@ -45,7 +48,7 @@ class TrackedState:
         self.writer = Writer(Peers(rank, world_size), lease, channel().send)
         self.accumulation = Accumulation()
         self.state: dict[str, Any] = {}
-        self._replicated: set[int] = set()
+        self._wrappers: ddp.Wrappers | None = None
         self.resumption = Resumption(run, self.peers, device)
         self._best = self.resumption.cursor.best if self.resumption.cursor else math.nan
         self._revision = Revision(run)
@@ -62,13 +65,11 @@ class TrackedState:
                 raise UsageError(f"'{name}' is tracked, but {checkpoint.path} was saved without it.")
             for index, part in enumerate(tracked.stateful_parts(value)):
                 self._revision.note(f"{name}/{index}", part)
-                if isinstance(part, nn.Module):
-                    ddp.settle_buckets(part)
-                    self._replicated |= ddp.replicated_parameters(part)
-                elif isinstance(part, Optimizer):
+                if isinstance(part, Optimizer):
                     self.accumulation.watch(part)
                     self._groups[part] = len(part.param_groups)
         self.state |= state
+        self._wrappers = None
         if self.initial_weights:
             self.initial_weights.fill(state)
         if not resumption.is_catching_up:
@@ -82,15 +83,57 @@ class TrackedState:
 
     @property
     def generators(self) -> list[Any]:
-        parts = (part for value in self.state.values() for part in tracked.stateful_parts(value))
-        return [part for part in parts if isinstance(part, rng.GENERATORS)]
+        return list(self.parts(rng.GENERATORS).values())
+
+    def parts(self, kind: Any) -> dict[str, Any]:
+        """The tracked objects of a kind, each under a name that is the same on every attempt."""
+        return {
+            f"{name}/{index}": part
+            for name, value in self.state.items()
+            for index, part in enumerate(tracked.stateful_parts(value))
+            if isinstance(part, kind)
+        }
+
+    @property
+    def _ddps(self) -> ddp.Wrappers:
+        self._wrappers = self._wrappers or ddp.Wrappers(self.parts(nn.Module), self.peers.world_size)
+        return self._wrappers
 
     def arrive(self) -> None:
         """Called where the checkpoint was taken. Restoring once more undoes what the code on the way here changed."""
-        assert self.resumption.cursor
-        self.resumption.arrive()
+        resumption, checkpoint = self.resumption, self.resumption.checkpoint
+        assert resumption.cursor and checkpoint
+        resumption.arrive()
+        if doubt := self._ddps.teach(resumption.cursor.bucket_orders):
+            resumption.doubt(doubt)
         self._restore(list(self.state))
-        self._revision.apply(self.resumption.cursor.revision)
+        self._restore_gradients(checkpoint)
+        self._revision.apply(resumption.cursor.revision)
+        if frozen := checkpoint.frozen_file:
+            self.writer.frozen.adopt(frozen)
+
+    def undo_replay(self, data_parts: Sequence[Any]) -> None:
+        """Restores what a replay of the data may have changed, except the data's own parts."""
+        trained = {name.rpartition("/")[0] for name in self.parts(nn.Module | Optimizer | LRScheduler)}
+        self._restore([name for name in self.state if name not in trained], spared=set(map(id, data_parts)))
+
+    def _restore_gradients(self, checkpoint: Checkpoint) -> None:
+        """Those of a warm-up on the way here go, since the first attempt had long used them."""
+        parameters = {name: dict(enumerate(parameters_of(part))) for name, part in self.parts(Optimizer).items()}
+        tree = checkpoint.trees.get(cursor.GRADIENTS)
+        saved = tracked.Restorer(checkpoint.read).value(tree, parameters) if tree else {}
+        for parameter in (parameter for of_one in parameters.values() for parameter in of_one.values()):
+            parameter.grad = None
+        for name in parameters.keys() & saved.keys():
+            for index, gradient in saved[name].items():
+                parameters[name][index].grad = gradient.to(parameters[name][index].device)
+
+    def begin_training(self) -> None:
+        self.check_initial_weights()
+        if not self.writer.frozen.file:
+            encoder = tracked.StateEncoder()
+            encoder.encode_each(self.state)
+            self.writer.frozen.look_at(encoder.resting())
 
     def check_initial_weights(self) -> None:
         if self.initial_weights and not self.initial_weights.used:
@@ -98,11 +141,11 @@ class TrackedState:
             raise UsageError(f"nothing took the weights of {source}. Give run.track the model before the loop.")
         self.initial_weights = None
 
-    def _restore(self, names: list[str]) -> None:
+    def _restore(self, names: list[str], spared: Collection[int] = ()) -> None:
         checkpoint = self.resumption.checkpoint
         if not (checkpoint and names):
             return
-        restorer = tracked.Restorer(checkpoint.read)
+        restorer = tracked.Restorer(checkpoint.read, spared)
         for name in sorted(names, key=lambda name: not isinstance(self.state[name], nn.Module)):
             try:
                 restorer.restore(name, self.state[name], checkpoint.trees[name])
@@ -121,9 +164,12 @@ class TrackedState:
         self.resumption.let_go()
         self._check_groups()
         # After the loop, one rank alone may have loaded other weights.
-        replicated = set() if final else self._replicated
-        here = Cursor(position, self._best, self._revision.record)
-        return self.writer.take(self.state | {cursor.NAME: here.to_state()}, replicated, copy)
+        replicated = set() if final else self._ddps.replicated()
+        here = Cursor(position, self._best, self._revision.record, self._ddps.orders())
+        gradients = {name: unused_gradients(optimizer) for name, optimizer in self.parts(Optimizer).items()}
+        return self.writer.take(
+            self.state | {cursor.NAME: here.to_state(), cursor.GRADIENTS: gradients}, replicated, copy
+        )
 
     def _check_groups(self) -> None:
         for optimizer, count in self._groups.items():

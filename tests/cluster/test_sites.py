@@ -66,6 +66,8 @@ def test_each_way_of_asking_for_gpus_gives_each_rank_its_own(cluster, request_):
         (rank["SLURMD_NODENAME"], rank["CUDA_VISIBLE_DEVICES"].split(",")[int(rank["LOCAL_RANK"])]) for rank in ranks
     }
     assert len(devices) == len(ranks) == 4
+    # NCCL needs each rank to see its neighbours' GPUs too.
+    assert [(rank["LOCAL_RANK"], rank["CUDA_VISIBLE_DEVICES"].count(",")) for rank in ranks] == [("0", 1), ("1", 1)] * 2
     assert [(rank["GROUP_RANK"], rank["WORLD_SIZE"]) for rank in ranks] == [("0", "4")] * 2 + [("1", "4")] * 2
 
 

@@ -188,6 +188,22 @@ def test_bad_gpu_is_excluded_beside_the_users_own_exclusions(cluster, undisturbe
     assert cluster.outcome() == undisturbed()
 
 
+@pytest.mark.parametrize(
+    "fault", ["os.environ['GLOO_SOCKET_IFNAME'] = 'ib0'", "dist.all_reduce = lambda _: time.sleep(999)"]
+)
+def test_node_whose_link_is_dead_is_excluded_at_the_start(cluster, undisturbed, fault):
+    imports = "import os, socket, time, torch.distributed as dist\nfrom workload import main\n"
+    cluster.write("job.py", f"{imports}if socket.gethostname() == 'node2': {fault}")
+    job = cluster.submit("entry=job:main", TWO_NODES, "launch.start_timeout=20s")
+    assert (cluster.wait()["endings"], cluster.lab.excluded(job)) == (["bad GPU", "completed"], "node2")
+    assert cluster.outcome() == undisturbed(2)
+
+
+def test_submitting_says_when_each_gpu_gets_one_core(cluster):
+    held = ["+slurm=mycluster", "+slurm.hold=true"]
+    assert "one CPU core" in cluster(*held) and "one CPU core" not in cluster(*held, "slurm.cpus_per_task=2")
+
+
 def test_exclusions_never_make_a_job_unschedulable_and_bad_nodes_do_not_loop(cluster):
     cluster.submit("slurm.exclude_node=[node2,node3]", "launch.max_requeues=1", BAD_NODES=" ".join(NODES))
     status = cluster.wait()

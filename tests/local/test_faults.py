@@ -299,3 +299,14 @@ def test_full_disk_is_reported_and_the_last_checkpoint_survives(project, undistu
         assert project.outcome() == undisturbed()
     finally:
         subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def test_store_and_ranks_may_open_as_many_files_as_is_allowed(project):
+    project.write(
+        "job.py",
+        "import psutil\ndef main(cfg):\n    return [p.rlimit(psutil.RLIMIT_NOFILE) for p in psutil.Process().parent().children()]",
+    )
+    limited = ["bash", "-c", 'ulimit -Sn 128; exec "$@"', "-", *project.program]
+    project.train("entry=job:main", program=limited)
+    limits = project.status()["result"]
+    assert len(limits) >= 2 and all(soft == hard for soft, hard in limits)

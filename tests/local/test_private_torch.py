@@ -38,16 +38,46 @@ def test_is_customised(store):
     assert private.is_customised(ddp)
 
 
-def test_rebuild_buckets(store):
-    def rebuilds_later(ddp):
-        for _ in range(2):
-            ddp(torch.ones(1)).backward()
-        return ddp._has_rebuilt_buckets
+def backwards():
+    """Each parameter has a bucket of its own, and the second layer runs first."""
 
-    settled = DistributedDataParallel(nn.Linear(1, 1))
-    private.rebuild_buckets(settled)
-    assert settled.module.bias.grad is None
-    assert rebuilds_later(DistributedDataParallel(nn.Linear(1, 1))) and not rebuilds_later(settled)
+    class Net(nn.ModuleList):
+        def forward(self, x):
+            return self[0](self[1](x))
+
+    return DistributedDataParallel(Net(nn.Linear(1, 1, bias=False) for _ in range(2)), bucket_cap_mb=1e-6)
+
+
+def test_learned_order(store):
+    ddp = backwards()
+    assert private.learned_order(ddp) is None
+    ddp(torch.ones(1)).backward()
+    assert list(map(id, private.learned_order(ddp))) == list(map(id, ddp.parameters()))
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_teach_order(store, step):
+    ddp, heard = backwards(), []
+    order = list(ddp.parameters())[::step]
+    order[0].register_hook(heard.append)
+    order[0].register_post_accumulate_grad_hook(heard.append)
+    private.teach_order(ddp, order)
+    assert not heard and order[0].grad is None
+    ddp(torch.ones(1)).backward()
+    assert len(heard) == 2 and list(map(id, private.learned_order(ddp))) == list(map(id, order))
+
+
+def test_version_of():
+    tensor = torch.ones(1)
+    assert private.version_of(tensor) < private.version_of(tensor.add_(1))
+
+
+def test_set_default_timeout(store, monkeypatch):
+    for name in ("default_pg_timeout", "default_pg_nccl_timeout"):
+        monkeypatch.setattr(dist.distributed_c10d, name, getattr(dist.distributed_c10d, name))
+    private.set_default_timeout(timedelta(days=3))
+    assert dist.new_group([0])._get_backend(torch.device("cpu")).options._timeout > timedelta(days=2)
+    assert dist.distributed_c10d._get_default_timeout("nccl") == timedelta(days=3)
 
 
 def test_default_store(store):

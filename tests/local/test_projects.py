@@ -10,6 +10,7 @@ SHORT = {
     "classify": ["epochs=3", "batch_size=128"],
     "superres": ["epochs=3", "data.drawn=200", "data.patch=24"],
     "seq2seq": ["epochs=3", "data.problems=400", "data.digits=2", "model.dropout=0.1"],
+    "lm": ["steps=30", "eval_every=7", "batch_size=8", "data.test_windows=8", "model.width=16"],
 }
 
 
@@ -98,3 +99,20 @@ def test_project_passes_the_drill_on_two_ranks(project, name, options):
     )
     assert "PASSED" in output and "across an epoch boundary" in output
     assert not (project.path / "outputs").exists()
+
+
+def test_lm_learns_and_goes_on_as_if_its_budget_had_been_larger(project):
+    words = ["project=lm", *SHORT["lm"], "optim.schedule=constant", "optim.warmup_steps=5", "optim.lr=0.02"]
+    project(*words, "steps=60", "output_dir=outputs/long")
+    result(project, *words)
+    project("resume", project.run, "steps=60")
+    assert project.status()["result"] == project.status("outputs/long")["result"]
+    assert project.status()["exact"] and project.status()["result"]["val_loss"] < 3.5  # a guess gives 5.5
+
+
+@pytest.mark.parametrize("options", [["data.path=text.txt", "parallel=fsdp"], ["data.stream=rows", "num_workers=1"]])
+def test_lm_passes_the_drill_over_several_passes(project, options):
+    lines = [f"line {number} " * 3 for number in range(300)]
+    project.write("text.txt", "\n".join(lines))
+    project.write("rows/train.jsonl", "\n".join(json.dumps({"text": line}) for line in lines))
+    assert "PASSED" in project("drill", "project=lm", *SHORT["lm"], *options, "num_gpus=2")

@@ -368,11 +368,10 @@ class Lab:
                 os.kill(pid, number)
 
     def _wait_for_nodes(self):
-        def ready():
-            return set(self.run("sinfo", "-h", "-p", "main", "-o", "%t", check=False).split() or ["?"]) <= {
-                "idle",
-                "mix",
-                "alloc",
-            }
+        def states():
+            return set(self.run("sinfo", "-h", "-p", "main", "-o", "%t", check=False).split() or ["?"])
 
-        wait_until(ready, f"the nodes (logs are in {self.dir})")
+        try:  # a node is `comp` for minutes if the srun that its step reports to has crashed
+            wait_until(lambda: states() <= {"idle", "mix", "alloc", "comp"}, "the nodes")
+        except TimeoutError as error:
+            raise TimeoutError(f"{error}, which are {states()}: {self.run('sinfo', '-hR', check=False)}") from None

@@ -38,6 +38,8 @@ class Project:
         # Without a lab, Slurm's commands are pointed at nothing, never at the machine's own cluster.
         conf = lab.conf if lab else os.devnull
         self.env = outside | {"SLURM_CONF": str(conf), "OMP_NUM_THREADS": "1", "XDG_CONFIG_HOME": str(path / ".config")}
+        # Tests train on CPUs, however many GPUs the machine has, unless they ask for them. W&B stays offline.
+        self.env |= {"CUDA_VISIBLE_DEVICES": "", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 
     def write(self, name, text):
         file = self.path / name

@@ -1,6 +1,7 @@
 """When ranks save and stop. Each rank is a thread here, with a real gloo group."""
 
 import itertools
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -61,3 +62,18 @@ def test_timed_saves_fall_on_the_same_steps(on_two_ranks):
 @pytest.mark.parametrize("the_other", [None, 1e9], ids=["is still writing", "is not due"])
 def test_timed_save_waits_for_every_rank(on_two_ranks, the_other):
     assert on_two_ranks(lambda group: saves(group, Interval(), pace=lambda: the_other if group.rank else 0)) == [[], []]
+
+
+def test_slow_step_does_not_wait_for_its_own_vote(on_two_ranks):
+    has_voted = threading.Event()
+
+    def step(group):
+        cadence = Cadence(NEVER, group, Page(), lambda: 1e9)
+        cadence._voted_at -= 1  # as after a step of a second
+        in_time = group.rank == 0 or has_voted.wait(5)
+        cadence.wants_save(1)
+        has_voted.set()
+        group.barrier()
+        return in_time
+
+    assert on_two_ranks(step) == [True, True]

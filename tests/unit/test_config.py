@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass, field
 
 import pytest
+import yaml
 from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
 from hypothesis import given, settings
@@ -16,7 +17,7 @@ from hydra_launch.config.compose import App, Composer
 from hydra_launch.config.names import folder_name
 from hydra_launch.config.overrides import parse_overrides
 from hydra_launch.config.points import expand
-from hydra_launch.config.yaml_files import YamlWriter, read_plain
+from hydra_launch.config.yaml_files import YamlWriter, read_plain, read_yaml
 from hydra_launch.errors import UsageError
 from hydra_launch.runs.folder import RunFolder
 
@@ -135,7 +136,7 @@ def test_memory_means_what_it_says(here, written, sent):
         ("mem: lots", "slurm.mem=lots"),
         ("mem: 64", "Write 64G or 64M"),
         ("ntasks-per-node: 4", "set num_gpus"),
-        ("gres: gpu:4", "slurm.gres asks for GPUs"),
+        ("gres: gpu:a100:1,gpu:h100:1", "several kinds of GPU"),
         ('comment: "a\\nb"', "line break"),
         ("gpu_request: some", "must be one of"),
         ("partition: [a", "site.yaml"),
@@ -270,3 +271,62 @@ def test_folder_names_are_short_safe_and_distinct(sets):
     names = [folder_name(overrides) for overrides in sets]
     assert len(set(names)) == len(names)
     assert all(re.fullmatch(r"\w[\w.,=+-]{0,79}", name, re.ASCII) and ".." not in name for name in names)
+
+
+@pytest.mark.parametrize(
+    ("text", "overrides", "gres", "tasks"),
+    [
+        ("gres: gpu:a100:4", [], "gpu:a100:4", "4"),
+        ("gres: gpu:2,tmp:10G", [], "gpu:2,tmp:10G", "2"),
+        ("gres: gpu:a100:4", ["num_gpus=2"], "gpu:a100:2", "2"),
+        ("gres: gpu:1g.10gb", [], "gpu:1g.10gb:1", "1"),
+        ("", ["+slurm.gres=gpu:h100:3"], "gpu:h100:3", "3"),
+        ("gres: gpu:a100:4\ngpu_request: none", [], "gpu:a100:4", "1"),
+    ],
+)
+def test_gres_gives_the_type_and_the_count(here, text, overrides, gres, tasks):
+    found = profile(here, text, *overrides)
+    assert (found.option("gres"), found.option("ntasks-per-node")) == (gres, tasks)
+
+
+TEXTS = st.lists(st.sampled_from(["time: 12:30", ", ", "timeout: 1:00:00", " #", "}", "\n", "é"]), max_size=4).map(
+    "".join
+)
+
+
+@given(TEXTS, st.sampled_from([None, "'", '"', "|"]))
+def test_only_the_launchers_own_clock_times_become_text(tmp_path_factory, text, style):
+    file = tmp_path_factory.mktemp("yaml") / "config.yaml"
+    note = yaml.dump({"note": text}, default_style=style, allow_unicode=True).removesuffix("...\n")
+    file.write_text(note + "time: 1:30\nslurm: {time: 12:00:00, begin: &b 9:00}", encoding="utf-8")
+    assert read_yaml(file)[0] == {"note": text, "time": 90, "slurm": {"time": "12:00:00", "begin": "9:00"}}
+
+
+BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('note: "cost ${5"', "at note: .* write"),
+        ("null: 1", "key type"),
+        ("x: &a [*a]", "stands inside itself"),
+        (BOMB, "limit of 100,000 values"),
+        ("x: " + "[" * 500 + "]" * 500, "50 levels deep"),
+        ("x: " + "y" * 2_000_000, "limit of 2 MB"),
+        ("a: {b: 1}\nc: ${a.bb}", "c: .{a.bb} names no key. Did you mean 'a.b'"),
+        ("a: {b: '${..nothing}'}", "names no key. Add it with .nothing"),
+        ("a: [1]\nc: x-${a[1]}", "names no key"),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_config_that_cannot_work_gets_a_message(here, text, words):
+    here.write("extra.yaml", text)
+    with pytest.raises(UsageError, match=words):
+        points("config_file=extra.yaml")
+
+
+def test_references_that_are_known_only_later_are_let_through(here):
+    later = ["${rank}", "${oc.env:NOWHERE}", "${mine:1}", "\\${text}", "${alias.lr}", "${..optim.lr}", "${output_dir}"]
+    here.write("extra.yaml", yaml.dump({"alias": "${optim}", "later": later}))
+    assert points("config_file=extra.yaml")[0].config["later"] == later

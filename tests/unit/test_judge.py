@@ -89,3 +89,18 @@ def test_abandoned_attempt():
     assert judge_abandoned(attempt(), NOTHING).cause is Cause.VANISHED
     assert judge_abandoned(attempt(), JobRecord(down_node="b")).node == "b"
     assert judge_abandoned(attempt(ending=Ending(Cause.PREEMPTED)), JobRecord(down_node="b")).cause is Cause.PREEMPTED
+
+
+@pytest.mark.parametrize(
+    ("message", "job_id", "earlier_node", "cause"),
+    [
+        ("CUDA error: uncorrectable ECC error encountered", "7", "a", Cause.BAD_GPU),
+        ("CUDA error: unspecified launch failure", "7", "b", Cause.EXCEPTION),
+        ("CUDA error: unspecified launch failure", None, "a", Cause.EXCEPTION),
+        ("CUDA error: device-side assert triggered", "7", "a", Cause.EXCEPTION),
+    ],
+)
+def test_node_on_which_gpu_errors_keep_coming_is_bad(message, job_id, earlier_node, cause):
+    earlier = [attempt(job_id=job_id, ending=Ending(Cause.EXCEPTION, message, node=earlier_node))]
+    evidence = Evidence(1, faults=[Fault(Ending(Cause.EXCEPTION, message, node="a"))])
+    assert judge(evidence, NOTHING, earlier).cause is cause

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hydra_launch.training.loader import Loader
+from hydra_launch.training.data.loader import Loader, Sharing
 
 
 class Augmented:
@@ -25,7 +25,7 @@ class Augmented:
 
 def loaders(dataset, batch_size, ranks, **options):
     options = {"shuffle": True, "drop_last": False, "collate_fn": list} | options
-    return [Loader(dataset, batch_size, rank=rank, world_size=ranks, moment=tuple, **options) for rank in range(ranks)]
+    return [Loader(dataset, batch_size, Sharing(rank, ranks, tuple, iter), **options) for rank in range(ranks)]
 
 
 def batches(found, sample=0, seed=0):

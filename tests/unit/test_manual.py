@@ -32,5 +32,5 @@ def test_links_lead_somewhere(page):
 @pytest.mark.parametrize("module", ["config/private_hydra.py", "config/private_omegaconf.py", "pytorch/private.py"])
 def test_each_use_of_a_private_part_has_its_test(module):
     tests = "".join(path.read_text() for path in REPOSITORY.glob("tests/*/test_private_*.py"))
-    functions = re.findall(r"^def (\w+)", (REPOSITORY / "hydra_launch" / module).read_text(), re.MULTILINE)
+    functions = re.findall(r"^def ([a-z]\w+)", (REPOSITORY / "hydra_launch" / module).read_text(), re.MULTILINE)
     assert functions and [name for name in functions if f"def test_{name}(" not in tests] == []

@@ -1,7 +1,9 @@
 """Each use of a private part of Hydra or OmegaConf. If one of these fails after an upgrade, mend that function."""
 
+import hydra
 import pytest
 from hydra.conf import HydraConf
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.object_type import ObjectType
 from hydra.core.override_parser.types import QuotedString
 from hydra.types import RunMode
@@ -28,6 +30,14 @@ def loader(tmp_path):
 
 def test_config_loader(loader):
     assert loader.load_configuration("config", [], RunMode.RUN).width == 9
+
+
+def test_become_global(loader, tmp_path):
+    try:
+        private_hydra.become_global("app", [str(tmp_path / "first"), str(tmp_path / "second")])
+        assert hydra.compose("config").width == 9
+    finally:
+        GlobalHydra.instance().clear()
 
 
 def test_repository_of(loader):

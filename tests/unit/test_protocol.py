@@ -69,5 +69,6 @@ def test_cursor_keeps_the_keys_of_format_1():
         "best": 7,
         "revision": {},
     }
-    cursor = Cursor(Position(LoopId(1, 2, 3), 4, {"sample": 5}, {"a": 6}, {}), 7, {})
-    assert (Cursor.from_state(state), cursor.to_state()) == (cursor, state)
+    cursor = Cursor(Position(LoopId(1, 2, 3), 4, {"sample": 5}, {"a": 6}, {}), 7, {}, bucket_orders=None)
+    assert Cursor.from_state(state) == cursor == Cursor.from_state(cursor.to_state())
+    assert cursor.to_state() == state | {"beside": [], "doubts": [], "wandb": {}, "buckets": None}

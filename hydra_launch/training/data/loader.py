@@ -1,16 +1,41 @@
 """`run.loader`: batches that depend on the seed, the epoch and the sample, and on nothing else."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, default_collate
 
 from hydra_launch.errors import UsageError
 from hydra_launch.pytorch import rng
 
 Order = tuple[int, list[int]]  # the pass's seed, and one rank's samples of one batch
+
+
+@dataclass
+class Sharing:
+    """What a loader needs of its run."""
+
+    rank: int
+    world_size: int
+    moment: Callable[[], tuple[int, ...]]  # tells one pass from another, in the same way on every attempt
+    open_pass: Callable[[Any], Iterator[Any]]  # for a pass outside `run.steps`
+    is_common: Callable[[str, str], bool] = lambda name, value: True  # whether no other rank gave a name another value
+    _last_pass: tuple[tuple[int, ...], int] = ((), 0)
+
+    def next_seed(self) -> int:
+        moment, (before, repeats) = self.moment(), self._last_pass
+        self._last_pass = moment, repeats + 1 if moment == before else 0
+        return rng.derive(*self._last_pass)
+
+
+def check_options(samples: int, sharing: Sharing, options: Mapping[str, Any]) -> None:
+    if options.keys() & {"sampler", "batch_sampler", "generator"}:
+        raise UsageError("run.loader picks the samples itself. For other orders, give run.steps your own DataLoader.")
+    if samples < sharing.world_size:
+        raise UsageError(f"run.loader cannot share {samples} samples among {sharing.world_size} ranks.")
 
 
 class Loader:
@@ -20,34 +45,23 @@ class Loader:
         self,
         dataset: Any,
         batch_size: int,
+        sharing: Sharing,
         *,
         shuffle: bool,
         drop_last: bool,
-        rank: int,
-        world_size: int,
-        moment: Callable[[], tuple[int, ...]],
         collate_fn: Callable[[list[Any]], Any] | None = None,
         **options: Any,
     ) -> None:
-        """`moment` tells one pass from another, in the same way on every attempt."""
-        if isinstance(dataset, IterableDataset) or options.keys() & {"sampler", "batch_sampler", "generator"}:
-            raise UsageError(
-                "run.loader picks the samples itself. For other orders, give run.steps your own DataLoader."
-            )
-        if min(batch_size, len(dataset)) < world_size:
-            raise UsageError(
-                f"run.loader cannot share {min(batch_size, len(dataset))} samples among {world_size} ranks."
-            )
-        self.dataset, self.batch_size = dataset, batch_size
-        self._shuffle, self._rank, self._world_size, self._moment = shuffle, rank, world_size, moment
+        check_options(min(batch_size, len(dataset)), sharing, options)
+        self.dataset, self.batch_size, self.sharing = dataset, batch_size, sharing
+        self._shuffle, self._rank, self._world_size = shuffle, sharing.rank, sharing.world_size
         self._size = len(dataset) - (len(dataset) % batch_size if drop_last else 0)
-        self._last_pass: tuple[tuple[int, ...], int] = ((), 0)
         self._orders = _Orders()
-        self._batches = DataLoader(
+        self._batches = InnerLoader(
             _Batches(dataset, collate_fn or default_collate),
             batch_size=None,
             sampler=self._orders,
-            collate_fn=_unchanged,
+            collate_fn=unchanged,
             generator=torch.Generator(),  # or it would draw from the global one
             **options,
         )
@@ -56,9 +70,7 @@ class Loader:
         return len(self._starts(0))
 
     def __iter__(self) -> Iterator[Any]:
-        moment, (before, repeats) = self._moment(), self._last_pass
-        self._last_pass = moment, repeats + 1 if moment == before else 0
-        yield from self.from_sample(0, rng.derive(*self._last_pass))
+        return self.sharing.open_pass(self)
 
     def remaining(self, sample: int) -> int:
         return len(self._starts(sample))
@@ -82,6 +94,12 @@ class Loader:
             yield seed, batch[self._rank % len(batch) :: self._world_size].tolist()
 
 
+class InnerLoader(DataLoader[Any]):
+    """Keeps torch's own `__iter__`, whose passes nobody follows."""
+
+    __iter__ = DataLoader.__iter__
+
+
 class _Orders:
     source: Callable[[], Iterator[Order]]
 
@@ -103,5 +121,5 @@ class _Batches(Dataset[Any]):
             return self._collate(samples)
 
 
-def _unchanged(batch: Any) -> Any:
+def unchanged(batch: Any) -> Any:
     return batch
