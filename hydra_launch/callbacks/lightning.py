@@ -4,6 +4,7 @@ resume = Resume()
 Trainer(callbacks=[resume]).fit(model, ckpt_path=resume.checkpoint)
 """
 
+import functools
 import math
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,11 @@ class Resume(Callback):
     def checkpoint(self) -> str | None:
         """The latest one, for `ckpt_path`."""
         return next((str(folder / _FILE) for folder in checkpoints.saved(self._loop.run.lightning)), None)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        io: Any = trainer.strategy.checkpoint_io
+        if stage == "fit" and "load_checkpoint" not in vars(io):
+            io.load_checkpoint = functools.partial(_load, io, self._loop.run.lightning)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._step, self._put_off = trainer.global_step, 0
@@ -76,6 +82,13 @@ class Resume(Callback):
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._loop.report(trainer.callback_metrics, at_once=True)
         self._loop.end(ran_out=not trainer.should_stop)
+
+
+def _load(io: Any, ours: Path, path: Any, *more: Any, **options: Any) -> Any:
+    """Hyperparameters often hold objects that torch refuses to load. This run's own file is as trusted as its code."""
+    if Path(path).is_relative_to(ours):
+        options["weights_only"] = False
+    return type(io).load_checkpoint(io, path, *more, **options)
 
 
 def _validates_after(trainer: Trainer, batch_idx: int) -> bool:

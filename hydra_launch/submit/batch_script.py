@@ -41,6 +41,10 @@ fi
 [ $status = 0 ] || hl_fail "the job's tasks ended with status $status\""""
 _REQUEUE = "import sys; sys.path[0] = sys.argv[1]; from hydra_launch.job.requeue import main; main()"
 
+# With these, srun would put each GPU in a cgroup of its own, from which NCCL cannot reach the others.
+# --gpu-bind=none is no way out: Slurm 22.05 then names no GPUs at all.
+_UNBIND = "unset SLURM_GPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_TRES_BIND SLURM_GPU_BIND"
+
 # Signals are ignored until Python runs, and then held until the supervisor can act on them.
 # The submission's folder goes first on the path, for the copy of this package in it.
 _SHIELD = """sh -c 'trap "" USR2 TERM; exec "$@"' -"""
@@ -83,14 +87,10 @@ class BatchScript(submitit.SlurmExecutor):
         )
         if count > 1:
             self.parameters["map_count"] = count
-        # Several versions of srun do not inherit --cpus-per-task, and bind no GPU if --gpus-per-task names a type.
-        shares = [
-            f"--{key}={str(options[key]).rpartition(':')[2]}"
-            for key in ("cpus-per-task", "gpus-per-task")
-            if key in options
-        ]
-        if "gpus-per-task" in options:  # bound, each GPU is in a cgroup of its own, where NCCL cannot reach the others
-            shares.append("--gpu-bind=none")
-        srun = shlex.join(["srun", "--export=ALL", "--kill-on-bad-exit=0", "--wait=0", *shares, *profile.srun_args])
+        # Several versions of srun do not inherit --cpus-per-task.
+        cores = [f"--cpus-per-task={options['cpus-per-task']}"] if "cpus-per-task" in options else []
+        srun = shlex.join(["srun", "--export=ALL", "--kill-on-bad-exit=0", "--wait=0", *cores, *profile.srun_args])
+        if "gpus-per-task" in options:
+            srun = f"{_UNBIND}\n{srun}"
         task = shlex.join(["-u", "-c", _BOOTSTRAP, str(submission.path)])
         self.text = self._make_submission_file_text(f"{srun} \\\n  {_SHIELD} \\\n  {self.python} {task}", "") + "\n"

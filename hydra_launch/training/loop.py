@@ -1,7 +1,6 @@
 """The position in the user's loops, and what happens between two steps: saving, stopping and resuming."""
 
-import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import Enum, auto
 from typing import Any
 
@@ -126,7 +125,8 @@ class Loop:
             raise
         finally:
             self._data = None
-            self._end = self._position(data)
+            doubts = self._doubts(data) if self._epochs is None else []
+            self._end = self._position(data, doubts)
             self._hand_back()
 
     def _hand_back(self) -> None:
@@ -216,9 +216,7 @@ class Loop:
             return data.fetch()
         tracked.accumulation.saved()
         # Fetching may draw random numbers, so the state is taken first.
-        doubts = self._doubts(data)
-        position = dataclasses.replace(self._position(data), doubts=doubts)
-        pending = tracked.take(position, copy=not (urgent and data.is_harmless))
+        pending = tracked.take(self._position(data, self._doubts(data)), copy=not (urgent and data.is_harmless))
         batch, pending.share.trees[NEXT_BATCH] = data.fetch_with_fingerprint()
         if batch is not END:
             self._write(pending, urgent)
@@ -263,7 +261,7 @@ class Loop:
             stop_seconds = 2 * (self.cadence.longest_gap + writer.stall + writer.write_time)
             channel().send(Progress(self._metrics.latest, self.total_steps, writer.total_stall, stop_seconds))
 
-    def _position(self, data: DataPosition | None) -> Position:
+    def _position(self, data: DataPosition | None, doubts: Sequence[str] = ()) -> Position:
         return Position(
             self.place,
             self.offset,
@@ -271,6 +269,7 @@ class Loop:
             rng.get_state(self._device),
             self._draws,
             beside=list(map(vars, self._side.state())),
+            doubts=list(doubts),
             wandb=private_wandb.next_steps(),
         )
 

@@ -55,7 +55,9 @@ def test_folder_with_files_of_its_own_is_not_taken_over(project):
 
 
 def test_help_cfg_and_completion(project):
-    assert all(words in project("--help") for words in ("--dry-run", "project=classify | seq2seq", "keep_checkpoints"))
+    assert all(
+        words in project("--help") for words in ("--dry-run", "project=classify | lm | seq2seq", "keep_checkpoints")
+    )
     assert project("--cfg", "job", "-p", "optim.lr", "optim.lr=7").strip() == "7"
     assert "project/classify" in project("--info", "defaults")
     script = 'eval "$("$0" -sc)"; complete -p hydra-launch'

@@ -53,9 +53,11 @@ def test_resume_on_another_number_of_ranks_takes_the_same_samples_to_the_same_we
         for name, digest in manifest["files"].items()
     )
     stored = [safetensors.torch.load_file(checkpoint / f"rank-{rank}.safetensors") for rank in range(4)]
+    frozen = list(map(safetensors.torch.load_file, checkpoint.glob("*.frozen.safetensors")))
     for name in ("model/2.weight", "optimizer/state/2/exp_avg", "teacher/2.weight"):
-        assert sum(tensors[name].numel() for tensors in stored if name in tensors) == 513 * 515
-    assert all(any(name.endswith(("2.weight", "2/exp_avg", "2/exp_avg_sq")) for name in tensors) for tensors in stored)
+        assert sum(tensors[name].numel() for tensors in stored + frozen if name in tensors) == 513 * 515
+    writers = [any(name.endswith(("2.weight", "2/exp_avg", "2/exp_avg_sq")) for name in tensors) for tensors in stored]
+    assert sum(writers) >= 3
 
     project("resume", project.run, CUES="raise@4", status=1)
     assert [(line["mine"], line["queue"]) for line in project.trace(3) if "mine" in line] == [

@@ -78,9 +78,9 @@ def test_run_that_failed_after_saving_by_its_own_means_keeps_its_code(project):
         "job.py",
         """
         from hydra_launch.callbacks.library_loop import LibraryLoop
-        guest = LibraryLoop()
-        guest.begin(0, 0, 1)
-        guest.wants_save(1), guest.saved(1)
+        loop = LibraryLoop()
+        loop.begin(0, 0, 1, total_steps=None)
+        loop.wants_save(1), loop.saved(1)
         exit("as submitted")
         """,
     )

@@ -136,12 +136,13 @@ def test_wandb_survives_the_stop_and_gets_one_run_with_each_step_once(project, h
 
 
 LIGHTNING = """
-    import lightning
+    import functools, lightning
     from hydra_launch.callbacks.lightning import Resume
 
     class Net(lightning.LightningModule):
-        def __init__(self):
+        def __init__(self, optimizer=functools.partial(torch.optim.SGD)):
             super().__init__()
+            self.save_hyperparameters()
             self.layer = nn.Linear(4, 1)
         def training_step(self, batch):
             print("step", self.global_step + 1, file=open("events", "a"))

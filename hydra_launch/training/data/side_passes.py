@@ -94,14 +94,11 @@ class SidePass:
 
 def _stands_at(live: SidePass, found: OpenPass) -> bool:
     """As after a replay of the loop's source."""
-    ours, theirs = live.current.bookmark(), Bookmark(**found.bookmark)
-    is_same = (ours.taken, ours.first, ours.seed, ours.marks[:1]) == (
-        theirs.taken,
-        theirs.first,
-        theirs.seed,
-        theirs.marks[:1],
-    )
-    return is_same and ours.taken > 0 and live.goal is None
+    if live.goal or not live.current.taken:
+        return False
+    both = live.current.bookmark(), Bookmark(**found.bookmark)
+    ours, theirs = ((one.taken, one.first, one.seed, one.marks[:1]) for one in both)
+    return ours == theirs
 
 
 def _kind_of(loader: Any) -> str:
