@@ -200,6 +200,40 @@ LOOP = """
 """
 
 
+LORA = """
+    import json, time, torch, hydra_launch
+    from hydra_launch.training.data.fingerprint import fingerprint
+
+    def main(cfg):
+        run, base = hydra_launch.current(), torch.nn.ParameterList(torch.rand(2**22) for _ in range(64)).requires_grad_(False)
+        model = torch.nn.ModuleList([base, torch.nn.Linear(512, 512)])
+        optimizer = torch.optim.AdamW(model[1].parameters())
+        run.track(model=model, optimizer=optimizer)
+        for _ in run.steps(range(600)):
+            model[1](torch.ones(512)).sum().backward()
+            optimizer.step()
+            time.sleep(0.05)
+        saves = [json.loads(line) for line in (run.dir / "events/checkpoints.jsonl").open()]
+        newest = run.dir / "checkpoints" / saves[-1]["name"]
+        batch, began = [torch.rand(256, 3, 224, 224), torch.arange(256)], time.perf_counter()
+        fingerprint(batch)
+        return {
+            "fingerprint of 154 MB, ms": 1000 * (time.perf_counter() - began),
+            "saves in 30 s": len(saves),
+            "stall of each, ms": [round(1000 * save["stall"]) for save in saves],
+            "written": sum(file.stat().st_size for file in newest.iterdir() if "frozen" not in file.name),
+            "trainable state": 3 * sum(p.nbytes for p in model[1].parameters()),
+        }
+"""
+
+
+def frozen_costs():
+    with scratch_project() as project:
+        project.write("lora.py", LORA)
+        project("entry=lora:main", "launch.device=cpu")
+        print(f"1 GB of frozen weights: {project.statuses()[0]['result']}")
+
+
 def loop_costs():
     for what, words in {
         "run.steps on 2 ranks": ["entry=loop:main", "num_gpus=2"],
@@ -216,9 +250,9 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["--one"]:
         measure(*sys.argv[2:])
         sys.exit()
-    for case in sys.argv[1:] or ["small", "1GB", *["4GB"] * torch.cuda.is_available(), "loop"]:
-        if case == "loop":
-            loop_costs()
+    for case in sys.argv[1:] or ["small", "1GB", *["4GB"] * torch.cuda.is_available(), "loop", "frozen"]:
+        if case in ("loop", "frozen"):
+            {"loop": loop_costs, "frozen": frozen_costs}[case]()
             continue
         print(f"{CASES[case][0]:,} tensors of {CASES[case][1] * 4:,} bytes, on {devices.pick_device()}", flush=True)
         for name in CONTENDERS:  # each in a process of its own

@@ -12,7 +12,9 @@ _SECRET_NAME = re.compile(
     r"(^|_)(token|secret|password|passwd|passphrase|pwd|credentials?|(api|access|secret|private|auth|wandb)_?key)$"
 )
 # A tokenizer's own.
-_HARMLESS_NAME = re.compile(r"(pad|eos|bos|unk|sep|cls|mask|start|end|stop|eot|special|image|placeholder)_token$")
+_HARMLESS_NAME = re.compile(
+    r"(^|_)(pad|eos|bos|unk|sep|cls|mask|start|end|stop|eot|special|image|placeholder|initializer)_token$"
+)
 _SECRET_VALUE = re.compile(r"\b(hf_|sk-|ghp_|github_pat_|glpat-|xox[bp]-)[\w-]{20,}|(?<=:)[^\s:/@$]+(?=@[\w.-]+)")
 _ASSIGNMENT = re.compile(r"""(?<![\w.-])([\w.-]+)(=)("[^"]*"|'[^']*'|\S+)|(--[\w-]+)(\s+)((?!--)\S+)""")
 _ENTRY = re.compile(r"(?<=[{,])(\s*[\w-]+)(\s*:\s*)([^,{}]+)")  # of a dict in an override
@@ -29,7 +31,7 @@ def masked_text(text: str) -> str:
 
     def mask(match: re.Match[str]) -> str:
         name, between, value = filter(None, match.groups())
-        return f"{name}{between}{MASK}" if _is_secret(name, value) else match[0]
+        return name + between + (MASK if _is_secret(name, value) else _ASSIGNMENT.sub(mask, value))
 
     text = _ASSIGNMENT.sub(mask, text)
     return _SECRET_VALUE.sub(lambda match: MASK if match[1] or "://" in text[: match.start()] else match[0], text)
@@ -55,9 +57,10 @@ def _masked_word(word: str) -> str:
 
 def masked_config(tree: Any, name: str = "") -> Any:
     if isinstance(tree, dict):
-        return {key: masked_config(value, str(key)) for key, value in tree.items()}
+        is_within_one = is_secret_name(name) and not name.lower().endswith("token")  # which may be a tokenizer's
+        return {key: masked_config(value, name if is_within_one else str(key)) for key, value in tree.items()}
     if isinstance(tree, list):
-        is_words = all(isinstance(item, str) for item in tree)
+        is_words = not is_secret_name(name) and all(isinstance(item, str) for item in tree)
         return masked_words(tree) if is_words else [masked_config(item, name) for item in tree]
     if isinstance(tree, str):
         return MASK if _is_secret(name, tree) else masked_text(tree)

@@ -1,6 +1,7 @@
 """Gradients that no optimizer has used yet. A save waits for them to be used, and holds those that still are not."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -58,10 +59,22 @@ class Accumulation:
         self._waited = None
 
 
-def unused_gradients(optimizer: Optimizer) -> dict[int, Tensor]:
-    """By the index of their parameter."""
-    parameters = enumerate(parameters_of(optimizer))
-    return {index: p.grad for index, p in parameters if p.grad is not None and _has_unused_gradient(p)}
+def gradients_of(optimizer: Optimizer) -> dict[str, Any]:
+    """For a checkpoint: those that are unused, by the index of their parameter, and whether there are any at all."""
+    having = {index: p for index, p in enumerate(parameters_of(optimizer)) if p.grad is not None}
+    return {"unused": {index: p.grad for index, p in having.items() if _has_unused_gradient(p)}, "exist": bool(having)}
+
+
+def restore_gradients(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    """What a warm-up has left goes. Tensors stay if the code keeps them, as a captured graph or a flat buffer does."""
+    for index, parameter in enumerate(parameters_of(optimizer)):
+        gradient = saved["unused"].get(index)
+        if parameter.grad is None or not saved["exist"]:
+            parameter.grad = gradient if gradient is None else gradient.to(parameter.device)
+        elif gradient is None:
+            parameter.grad.zero_()
+        else:
+            parameter.grad.copy_(gradient)
 
 
 def _has_unused_gradient(parameter: Tensor) -> bool:

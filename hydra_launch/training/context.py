@@ -9,7 +9,6 @@ from omegaconf import DictConfig, OmegaConf
 
 from hydra_launch.config import keys
 from hydra_launch.config.names import folder_name
-from hydra_launch.config.secrets import masked_words
 from hydra_launch.config.settings import Settings, read_settings
 from hydra_launch.protocol import RUN_DIR_VARIABLE
 from hydra_launch.runs.folder import OUTPUTS, RunFolder
@@ -40,7 +39,7 @@ def current() -> Context:
     """A script started by plain `python` or torchrun has the defaults, and a folder named after its command."""
     if of_entry:
         return of_entry
-    command = folder_name([" ".join([Path(sys.argv[0]).stem, *masked_words(sys.argv[1:])])])
+    command = folder_name([" ".join([Path(sys.argv[0]).stem, *sys.argv[1:]])])
     folder = RunFolder(Path(os.environ.get(RUN_DIR_VARIABLE) or OUTPUTS / command).absolute())
     config = folder.load_config() if folder.exists() else OmegaConf.create(keys.TOP)
     return Context.of(folder, config, read_settings(config))

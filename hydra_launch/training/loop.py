@@ -105,7 +105,8 @@ class Loop:
             return self._hand_back()
         if target and self.place > target.place:
             raise UsageError("the program passed the place where its checkpoint was taken. Have its loops changed?")
-        data = DataPosition(source, rng.derive(self.moment()), total, self._side)
+        first_step = self.step - (target.offset if target else 0)
+        data = DataPosition(source, rng.derive(self.moment()), total, self._side, first_step)
         self._open(data)
         self._data, self._exit = data, None
         try:

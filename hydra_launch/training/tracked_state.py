@@ -24,7 +24,7 @@ from hydra_launch.runs import checkpoints
 from hydra_launch.runs.folder import RunFolder
 from hydra_launch.runs.lease import Lease
 from hydra_launch.training import cursor
-from hydra_launch.training.accumulation import Accumulation, unused_gradients
+from hydra_launch.training.accumulation import Accumulation, gradients_of, restore_gradients
 from hydra_launch.training.cursor import Cursor, Position
 from hydra_launch.training.resumption import Resumption
 from hydra_launch.training.revision import Revision
@@ -118,15 +118,12 @@ class TrackedState:
         self._restore([name for name in self.state if name not in trained], spared=set(map(id, data_parts)))
 
     def _restore_gradients(self, checkpoint: Checkpoint) -> None:
-        """Those of a warm-up on the way here go, since the first attempt had long used them."""
-        parameters = {name: dict(enumerate(parameters_of(part))) for name, part in self.parts(Optimizer).items()}
-        tree = checkpoint.trees.get(cursor.GRADIENTS)
-        saved = tracked.Restorer(checkpoint.read).value(tree, parameters) if tree else {}
-        for parameter in (parameter for of_one in parameters.values() for parameter in of_one.values()):
-            parameter.grad = None
-        for name in parameters.keys() & saved.keys():
-            for index, gradient in saved[name].items():
-                parameters[name][index].grad = gradient.to(parameters[name][index].device)
+        optimizers = self.parts(Optimizer)
+        if tree := checkpoint.trees.get(cursor.GRADIENTS):
+            like = {name: {"unused": dict(enumerate(parameters_of(part)))} for name, part in optimizers.items()}
+            saved = tracked.Restorer(checkpoint.read).value(tree, like)
+            for name in optimizers.keys() & saved.keys():
+                restore_gradients(optimizers[name], saved[name])
 
     def begin_training(self) -> None:
         self.check_initial_weights()
@@ -166,7 +163,7 @@ class TrackedState:
         # After the loop, one rank alone may have loaded other weights.
         replicated = set() if final else self._ddps.replicated()
         here = Cursor(position, self._best, self._revision.record, self._ddps.orders())
-        gradients = {name: unused_gradients(optimizer) for name, optimizer in self.parts(Optimizer).items()}
+        gradients = {name: gradients_of(optimizer) for name, optimizer in self.parts(Optimizer).items()}
         return self.writer.take(
             self.state | {cursor.NAME: here.to_state(), cursor.GRADIENTS: gradients}, replicated, copy
         )

@@ -31,7 +31,8 @@ def _locals_of(frame: FrameType) -> dict[str, Any]:
     shown = frame.f_locals
     found = dict(shown)
     # Before Python 3.13 this is a copy that the frame keeps, with whatever tensors it held at this step.
-    if type(shown) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED and frame.f_trace is None:
+    is_copy = type(shown) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED and frame.f_trace is None
+    if is_copy and sys.getrefcount(shown) <= 3:  # the frame's, ours and the call's: the code has not kept `locals()`
         shown.clear()
     return found
 

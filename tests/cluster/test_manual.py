@@ -1,19 +1,13 @@
 """The manual's commands and code, run as they are written."""
 
 import os
-import re
 import shutil
 import sys
 
 import pytest
 
+from support.manual import blocks
 from support.project import REPOSITORY
-
-PAGES = {path.name: path.read_text() for path in [*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md")]}
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page], re.DOTALL | re.MULTILINE)
 
 
 # A dry run and a drill leave no run behind.

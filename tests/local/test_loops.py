@@ -233,3 +233,83 @@ def test_early_stopping_and_gradual_unfreezing_survive_crashes(project):
     assert result[:4] == [[True, True, True, False, True], 12, list(range(4, 13)), 12]
     assert result == project.status("outputs/calm")["result"]
     assert project.checkpoints()[0] == "best-12"
+
+
+HABITS = {
+    "keeps its gradients and its locals": """
+        weight, settings = torch.ones(1, requires_grad=True), locals()
+        weight.grad = kept = torch.zeros(1)
+        run.track(weight=weight, optimizer=(optimizer := torch.optim.SGD([weight], 0.1)))
+        for _ in run.steps(range(9)):
+            kept.copy_(weight.detach() * settings["cfg"].num_gpus)
+            optimizer.step()
+            note(weight)
+    """,
+    "draws on two loaders of one kind": """
+        first, second = (forever(DataLoader(range(12), 4, shuffle=True)) for _ in range(2))
+        for _ in run.steps(range(9)):
+            note(next(first), next(first), next(second))
+    """,
+    "opens its loader when it first runs dry": """
+        loader, batches = DataLoader(range(12), 4, shuffle=True), iter([])
+        for _ in run.steps(range(9)):
+            if (batch := next(batches, None)) is None:
+                batch = next(batches := iter(loader))
+            note(batch)
+    """,
+    "takes a few steps of a sampler in each epoch": """
+        loader = DataLoader(range(99), 4, sampler=torch.utils.data.DistributedSampler(range(99)))
+        for _ in run.epochs(4):
+            for batch in run.steps(loader, total=2):
+                note(batch)
+        assert len(set(seen)) == 8
+    """,
+    "has a stateful loader with persistent workers": """
+        from torchdata.stateful_dataloader import StatefulDataLoader
+        for batch in run.steps(StatefulDataLoader(range(40), 4, num_workers=1, persistent_workers=True)):
+            note(batch)
+    """,
+}
+
+CRASHING = """
+    import os, random, time, torch, hydra_launch
+    from torch.utils.data import DataLoader
+
+    def forever(loader):
+        while True:
+            yield from loader
+
+    def main(cfg):
+        run, seen = hydra_launch.current(), []
+        run.track(seen=seen)
+        def note(*values):
+            if cfg.crash and run.step in (3, 4, 7) and not (run.dir / str(run.step)).exists():
+                (run.dir / str(run.step)).touch()
+                while not (run.dir / f"checkpoints/step-{run.step - 1}").exists():
+                    time.sleep(0.01)
+                os._exit(1)
+            seen.append(repr(values))
+"""
+
+
+@pytest.mark.parametrize("habit", HABITS)
+def test_code_resumes_exactly_that(project, habit):
+    project.write("job.py", CRASHING + HABITS[habit] + "    return seen")
+    project("-m", "entry=job:main", "+crash=false,true", "launch.checkpoint_every=1")
+    calm, rough = project.statuses()
+    assert (rough["result"], rough["exact"], rough["attempts"]) == (calm["result"], True, 4)
+
+
+def test_ranks_that_have_made_different_numbers_of_passes_give_up_their_search_together(project):
+    body = """
+        class Random(list):
+            def __getitem__(self, index): return random.SystemRandom().random()
+        loader = DataLoader(Random(range(9)))
+        if run.rank == 0:
+            next(iter(loader))
+        for batch in run.steps(loader):
+            note(batch)
+            torch.distributed.barrier()
+    """
+    project.write("job.py", CRASHING + body)
+    assert "Not exact" in project.train("entry=job:main", "+crash=true", "num_gpus=2", "launch.checkpoint_every=1")

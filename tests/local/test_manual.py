@@ -1,19 +1,13 @@
 """The manual's commands and code, run as they are written."""
 
 import json
-import re
 import tarfile
 
 import pytest
 import torch
 
+from support.manual import blocks
 from support.project import REPOSITORY
-
-PAGES = {path.name: path.read_text() for path in [*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md")]}
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page], re.DOTALL | re.MULTILINE)
 
 
 def test_example_loop_resumes_exactly(project):

@@ -1,31 +1,9 @@
 """Sweeps, on a real cluster and on this machine."""
 
 from support.lab import wait_until
+from support.sweeps import POINT, starts, states, sweep
 
 # A script that needs no torch. It fails while the project has a file `fail-X`, and waits while it has `hold-X`.
-POINT = """
-    import os, pathlib, sys, time
-    folder, x = pathlib.Path(os.environ["HYDRA_LAUNCH_RUN_DIR"]), sys.argv[1]
-    with open(folder / "starts", "a") as starts:
-        print(x, os.environ["WORLD_SIZE"], os.environ.get("CUDA_VISIBLE_DEVICES"), file=starts)
-    while os.path.exists(f"hold-{x}"):
-        time.sleep(0.05)
-    if os.path.exists(f"fail-{x}"):
-        raise ValueError(f"no good: {x}")
-"""
-
-
-def sweep(project, *overrides, **options):
-    project.write("point.py", POINT)
-    return project("-m", "output_dir=outputs/sweep", *overrides, "--", "point.py", "${x}", **options)
-
-
-def states(project):
-    return {status["dir"].rpartition("/")[2]: status["state"] for status in project.statuses("outputs/sweep")}
-
-
-def starts(project):
-    return {file.parent.name: file.read_text().splitlines() for file in project.path.glob("outputs/sweep/*/starts")}
 
 
 def test_same_output_dir_adds_only_new_points_and_no_point_gets_anothers_folder(project):

@@ -6,6 +6,7 @@ import pytest
 
 from hydra_launch.errors import UsageError
 from hydra_launch.runs import snapshot
+from support.apps import APP
 from support.lab import wait_until
 
 
@@ -15,44 +16,6 @@ def test_snapshot_past_its_limit_is_refused(project, monkeypatch):
         file.truncate(snapshot.MAX_BYTES + 1)
     with pytest.raises(UsageError, match="past the snapshot's limit"):
         snapshot.Sources.gather([project.path])
-
-
-APP = """
-    import dataclasses, enum, logging, os, pathlib
-    import hydra, hydra_launch
-    from hydra.core.config_store import ConfigStore
-    from hydra.core.hydra_config import HydraConfig
-    from omegaconf import OmegaConf
-
-    class Size(enum.Enum):
-        SMALL, LARGE = 1, 2
-
-    @dataclasses.dataclass
-    class Model:
-        size: Size = Size.SMALL
-        path: pathlib.Path = pathlib.Path("a")
-
-    @dataclasses.dataclass
-    class Config:
-        model: Model = dataclasses.field(default_factory=Model)
-        seed: int = 42
-        resume: str = "mine"
-        rank: int = 16
-        logs: str = "${hydra:runtime.output_dir}/logs"
-
-    ConfigStore.instance().store(name="typed", node=Config)
-
-    @hydra_launch.main(config_path="conf", config_name="plain", version_base=None)
-    def main(cfg):
-        logging.getLogger("app").info("hello from %s", os.environ["RANK"])
-        assert HydraConfig.get().job.name == "app" and HydraConfig.get().runtime.output_dir == cfg.output_dir
-        assert cfg.logs == cfg.output_dir + "/logs" and hydra.utils.get_original_cwd().endswith("my project")
-        model = OmegaConf.to_object(cfg.model)
-        return [repr(model), cfg.seed, cfg.resume, cfg.rank, cfg.world_size, os.getcwd() == cfg.output_dir]
-
-    if __name__ == "__main__":
-        main()
-"""
 
 
 def test_hydra_app_with_yaml_sweeps_locally(project):

@@ -6,9 +6,8 @@ import pytest
 
 from hydra_launch.cli import arguments
 from hydra_launch.config import keys
+from support.manual import PAGES
 from support.project import REPOSITORY
-
-PAGES = {path.name: path.read_text() for path in [*REPOSITORY.glob("*.md"), *REPOSITORY.glob("docs/*.md")]}
 
 
 def test_reference_names_every_key_and_command():

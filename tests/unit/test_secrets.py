@@ -4,6 +4,7 @@ import stat
 
 import pytest
 
+from hydra_launch.config.names import folder_name
 from hydra_launch.config.secrets import has_secret, masked_config, masked_text, masked_words
 from hydra_launch.runs.snapshot import Sources
 
@@ -17,12 +18,25 @@ from hydra_launch.runs.snapshot import Sources
         ["+auth={user:me,apiKey:hunter2}"],
         ["train.py", "--api-key", "hunter2"],
         ["--wandb_key=hunter2"],
+        ["+backend_token=hunter2"],
+        ["--env=HF_TOKEN=hunter2"],
+        ["+setup='export WANDB_API_KEY=hunter2'"],
+        ["+url='https://example.org/data?token=hunter2'"],
         ["+url=https://me:hunter2@example.org/data"],
         ["+x=hf_hunter2hunter2hunter2hunter2"],
     ],
 )
 def test_secret_is_masked(words):
     assert "hunter2" not in repr([masked_words(words), masked_config({"script": words})]) and has_secret(words)
+
+
+def test_all_below_a_secret_key_is_masked():
+    assert "hunter2" not in repr(masked_config({"api_key": ["hunter2"], "credentials": {"key": "hunter2"}}))
+
+
+def test_commands_that_differ_in_a_secret_get_two_folders_that_name_neither():
+    names = {folder_name([f"train --token {value}"]) for value in ("hunter2", "hunter3")}
+    assert len(names) == 2 and "hunter" not in repr(names)
 
 
 def test_secret_in_a_line_of_shell_is_masked():

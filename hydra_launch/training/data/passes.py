@@ -189,7 +189,8 @@ class Pass:
         is_cold = (
             isinstance(source, DataLoader) and source.persistent_workers and not private.has_started_workers(source)
         )
-        if is_cold and (self._earlier or not self._is_beside):
+        has_state = any(part is source for part in self.own.parts)  # which its first pass would use up
+        if is_cold and not has_state and (self._earlier or not self._is_beside):
             self.rewind_random(self._random[0])
             self._iterate()  # the pass that starts the workers draws one more random number than the others
         self.rewind_random(self._random[0])

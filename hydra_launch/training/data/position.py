@@ -18,7 +18,9 @@ _NOTHING = object()
 
 
 class DataPosition:
-    def __init__(self, source: Any, seed: int, total: int | None, side: SidePasses) -> None:
+    def __init__(self, source: Any, seed: int, total: int | None, side: SidePasses, first_step: int = 0) -> None:
+        """`first_step` counts the steps of earlier loops, so that no two passes of a run are given one epoch."""
+        self._first_step = first_step
         self.source, self._seed, self._total, self._side = source, seed, total, side
         self._number = self._before = 0  # the passes before this one, and their steps
         self._held: Any = _NOTHING  # a batch that was fetched to check a resume
@@ -110,7 +112,7 @@ class DataPosition:
         """Under a budget the user's code never sees a pass begin, and so cannot call `set_epoch` itself."""
         for part in own_state.parts_of(self.source) if self._total is not None else ():
             if callable(getattr(part, "set_epoch", None)):
-                part.set_epoch(self._number)
+                part.set_epoch(self._first_step + self._number)
 
     def _measure(self) -> None:
         self.length = self.current.length if self._total is None else self._total

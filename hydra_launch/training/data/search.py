@@ -1,5 +1,6 @@
 """Finds a bookmark again: tries the ways that a pass has, the cheapest first, and takes one that fits."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -46,8 +47,10 @@ class Search:
             return None
 
         doubt, beginnings = _DIFFERS, current.beginnings(saved)
-        for begin in beginnings:
-            begin()
+        for turn in itertools.count():
+            if self.on_all_ranks(turn >= len(beginnings)):  # ranks may have made more passes than others
+                break
+            beginnings[min(turn, len(beginnings) - 1)]()
             outcome = self._replay(replay.PATIENCE if can_jump else math.inf)
             if self.on_all_ranks(outcome is _Replay.FITS):
                 return None

@@ -57,6 +57,7 @@ class SidePass:
         self.current, self.kind = pass_over(loader, owner.around), _kind_of(loader)
         self.is_in_generator, self.opened_at, self.is_inner = is_in_generator, opened_at, False
         self.is_cycled = False  # whether `itertools.cycle` keeps its batches, and so needs all of them on each attempt
+        self.is_owed_a_batch = False  # since the code has just opened it, and expects no end yet
         self.goal: Bookmark | None = None
         self.step: int | None = None  # of its latest draw
         self._owner, self._habit = owner, owner.habits[self.kind]
@@ -81,7 +82,10 @@ class SidePass:
 
     def _fetch(self) -> Any:
         if self.goal:
-            return self._owner.catch_up(self)
+            batch = self._owner.catch_up(self)
+            if batch is not END or not self.is_owed_a_batch:
+                return batch
+            self.current = pass_over(self.current.source, self._owner.around)
         if self.current.iterator is None and not self.current.has_ended:
             self.current.begin()
         if self.current.taken != 1 or self.current.jump_is_sure:
@@ -103,7 +107,8 @@ def _stands_at(live: SidePass, found: OpenPass) -> bool:
 
 def _kind_of(loader: Any) -> str:
     data: Any = getattr(loader, "dataset", None)
-    return f"{type(data).__name__}[{'' if own_state.is_stream(loader) or not hasattr(data, '__len__') else len(data)}]"
+    size = "" if own_state.is_stream(loader) or not hasattr(data, "__len__") else len(data)
+    return f"{type(data).__name__}[{size}] in batches of {getattr(loader, 'batch_size', None)}"
 
 
 class SidePasses:
@@ -113,6 +118,8 @@ class SidePasses:
         self.is_unseen = False  # whether a DataLoader that is opened now is part of a pass that is followed already
         self.is_resized = False  # whether the checkpoint is of another number of ranks
         self._open: weakref.WeakValueDictionary[int, SidePass] = weakref.WeakValueDictionary()
+        self._first_seen: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._aimed: weakref.WeakSet[Any] = weakref.WeakSet()
         self._count = 0
         self._home, self._followed = (os.getpid(), threading.get_ident()), {InnerLoader}
         self._waiting: list[OpenPass] = []
@@ -150,10 +157,13 @@ class SidePasses:
         opened = SidePass(loader, self, is_in_generator, self._step())
         self._count += 1
         self._open[self._count] = opened
+        self._first_seen.setdefault(loader, self._count)
         self.habits[opened.kind].passes += 1
-        if waiting := next((found for found in self._waiting if found.kind == opened.kind), None):
+        waiting = next((found for found in self._waiting if found.kind == opened.kind), None)
+        if waiting and loader not in self._aimed:  # whose next pass must not take another loader's bookmark
             self._waiting = [found for found in self._waiting if found is not waiting]
             self._aim(opened, waiting)
+            opened.is_owed_a_batch = not is_in_generator
         elif isinstance(loader, DataLoader):  # which draws its seeds here, and not at its first batch
             self.unseen(opened.current.begin)
         return opened
@@ -219,6 +229,7 @@ class SidePasses:
         """Without `inner_too`, a pass that the loop's source has yet to open is left to that source."""
         awaited = {found.kind for found in self._waiting}
         unmatched, self._waiting = self._live(), []
+        self._aimed.clear()
         for found in saved:
             live = next((live for live in unmatched if live.kind == found.kind), None)
             unmatched = [other for other in unmatched if other is not live]
@@ -242,9 +253,12 @@ class SidePasses:
         return search.batch
 
     def _live(self) -> list[SidePass]:
-        return [live for live in self._open.values() if not live.current.has_ended or live.goal]
+        """In the order in which their loaders were first opened, which tells apart those of one kind."""
+        live = (one for one in self._open.values() if not one.current.has_ended or one.goal)
+        return sorted(live, key=lambda one: self._first_seen[one.current.source])
 
     def _aim(self, live: SidePass, found: OpenPass) -> None:
+        self._aimed.add(live.current.source)
         live.goal, live.is_inner = Bookmark(**found.bookmark), found.is_inner
         self.habits[live.kind].spans_steps |= found.goes_on
 
