@@ -1,7 +1,9 @@
 """Nodes and controllers that fall silent, and come back."""
 
+import contextlib
 import time
 
+import psutil
 import pytest
 
 from support.jobs import TWO_NODES, finish_exactly, submit_slow
@@ -44,7 +46,8 @@ def test_node_that_wakes_while_the_run_goes_on_elsewhere_leaves_it_alone(site, u
     # Its slurmd stays frozen, so nothing ends the old attempt but the attempt itself.
     old = processes_on(cluster, silent)
     for process in old:
-        process.resume()
+        with contextlib.suppress(psutil.NoSuchProcess):  # one that woke before it may have ended it already
+            process.resume()
     wait_until(lambda: not [p for p in processes_on(cluster, silent) if p.name().startswith("python")], "its end")
     lab.bring_back(silent)
     wait_until(lambda: not processes_on(cluster, silent), "its batch script to end")

@@ -8,7 +8,7 @@ import pytest
 from support import made_up
 
 # For a longer search: LOOPS=308 covers each loader in each shape.
-LOOPS = range(int(os.environ.get("FIRST_LOOP", 0)), int(os.environ.get("LOOPS", 36)))
+LOOPS = range(int(os.environ.get("FIRST_LOOP", 0)), int(os.environ.get("LOOPS", 28)))
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])

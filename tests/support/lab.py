@@ -217,11 +217,16 @@ class Lab:
         self.thaw(node)
         self.run("ip", "link", "set", f"{self.bridge}-{node}", "up", check=False)
         if was_down:
-            for pid in self._daemons(node, "slurmd"):
-                os.kill(pid, signal.SIGHUP)  # it registers anew, as it would by itself within minutes
-            wait_until(lambda: not self._daemons(node, "slurmstepd"), f"Slurm to clear {node}")
+            wait_until(lambda: self._clears_on_registering(node), f"Slurm to clear {node}", 180)
             self.run("scontrol", "update", f"NodeName={node}", "State=RESUME")
         self._away.discard(node)
+
+    def _clears_on_registering(self, node):
+        """A node does that by itself every few minutes. Slurm passes over the steps of a job that has only just ended."""
+        for pid in self._daemons(node, "slurmd"):
+            os.kill(pid, signal.SIGHUP)
+        with suppress(TimeoutError):
+            return wait_until(lambda: not self._daemons(node, "slurmstepd"), "its steps to end", 6)
 
     def _daemons(self, node, name):
         return sorted({int(pid) for pid in self.run("pgrep", "-x", name, check=False).split()} & set(self.pids(node)))
