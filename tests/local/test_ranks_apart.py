@@ -49,7 +49,7 @@ HOOKED = """
     def main(cfg):
         run, net, heard = hydra_launch.current(), Backwards(nn.Linear(9, 9) for _ in range(4)), []
         model = nn.parallel.DistributedDataParallel(net, bucket_cap_mb=0.0004)
-        optimizer = torch.optim.SGD(net.parameters(), 0.01)
+        optimizer = torch.optim.Adam(net.parameters(), 0.01)
         net[0].bias.register_hook(lambda gradient: heard.append(run.step))
         if cfg.warm_up:
             model(torch.rand(2, 9)).sum().backward()
@@ -63,7 +63,7 @@ HOOKED = """
             pause(run.step == 5)
         assert heard == [0] * cfg.warm_up + steps
         assert model.reducer._get_zeros_like_grad_buckets()[0].parameters()[0] in set(net[0].parameters())
-        return net[0].weight.tolist()
+        return [parameter.tolist() for parameter in net.parameters()]
 """
 
 

@@ -84,6 +84,14 @@ def test_wherever_an_attempt_freezes_it_changes_nothing_once_superseded(tmp_path
     assert call > 80
 
 
+def test_taking_a_lease_ends_the_one_before(tmp_path):
+    run = RunFolder(tmp_path)
+    old = next_lease(run)
+    next_lease(run)
+    with pytest.raises(Superseded):
+        old.write_json(run.progress, {})
+
+
 def test_revoking_an_old_lease_leaves_a_newer_one_alone(tmp_path):
     run = RunFolder(tmp_path)
     old, new = next_lease(run), next_lease(run)
